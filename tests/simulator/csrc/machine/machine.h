@@ -1,0 +1,81 @@
+// The simulated node. Work runs on host memory at the moment it is enqueued. Vector clocks say
+// whether a real node could have run it in another order; a cost model says when it would finish.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <vector>
+
+#include "machine/activity.h"
+#include "machine/cost.h"
+#include "machine/loans.h"
+#include "machine/memory.h"
+#include "machine/races.h"
+#include "machine/stream.h"
+
+namespace cudasim {
+
+extern thread_local int current_device;
+// Whether this thread is inside a graph launch.
+extern thread_local bool is_replaying;
+
+int integer_setting(const char* environment_variable, int fallback);
+
+// Only the const members may be used without holding `mutex`; see LockedMachine.
+class Machine {
+ public:
+  static Machine& get();
+
+  Stream& new_stream(int device);
+  // The stream behind a cudaStream_t. The special handles all mean `device`'s default stream.
+  Stream& resolve(void* handle, int device = current_device);
+  bool is_default(const Stream& stream) const { return stream.id < size_t(device_count); }
+
+  bool loses_data(int from, int to) const {
+    return broken_peers && from != to && from != kHost && to != kHost;
+  }
+
+  // Charges the host for one launch, unless it is part of a graph's.
+  void count_launch(int64_t& counter);
+  // Starts the stream's next operation, which follows all that the host has waited for.
+  void begin_operation(Stream& stream);
+  // Counts and schedules the transfer, and returns the time at which it ends.
+  double transfer(const Transfer& transfer, double ready_us);
+
+  // The host finds, without blocking, that the work in `seen` has finished.
+  void learn_on_host(const Clock& seen);
+  // The host blocks until the work in `seen` finishes, at `finish_us`.
+  void wait_on_host(const Clock& seen, double finish_us);
+  void wait_for_device(int device);
+
+  const int device_count;
+  const bool peer_access;
+  const bool broken_peers;  // peer access is advertised, but delivers zeros
+
+  std::recursive_mutex mutex;
+  std::vector<Stream*> streams;  // never freed; the first device_count are the default streams
+  Memory memory;
+  RaceDetector races{memory};
+  Loans loans{memory, races};
+  Activity activity;
+  Clock host_seen;  // shared by all threads, as is host_us
+  double host_us = 0;
+
+ private:
+  Machine();
+
+  Interconnect interconnect_{peer_access};
+};
+
+// A pointer to the machine that holds its mutex.
+class LockedMachine {
+ public:
+  Machine* operator->() const { return &machine_; }
+  Machine& operator*() const { return machine_; }
+
+ private:
+  Machine& machine_ = Machine::get();
+  std::lock_guard<std::recursive_mutex> lock_{machine_.mutex};
+};
+
+}  // namespace cudasim
