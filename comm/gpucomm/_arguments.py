@@ -1,0 +1,90 @@
+"""Turns what callers type into what the core takes, or says what is wrong with it."""
+
+import contextlib
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+Device = int | str | torch.device
+
+CPU = torch.device("cpu")
+# torch.device keeps its index in one byte, and lets a larger one wrap around.
+_LARGEST_INDEX = 127
+
+
+def as_int(value: Any, name: str) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            number = operator.index(value)
+            if number.bit_length() > 63:
+                raise ValueError(f"gpucomm: {name} is {number}, but must fit in 64 bits")
+            return number
+    raise TypeError(f"gpucomm: {name} is {value!r}, but must be an integer")
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"gpucomm: {name} is a {type(value).__name__}, but must be a tensor")
+    return value
+
+
+def as_stream(value: Any, name: str) -> torch.Stream | None:
+    if value is not None and not isinstance(value, torch.Stream):
+        raise TypeError(f"gpucomm: {name} is {value!r}, but must be a stream or None")
+    return value
+
+
+def as_device(value: Any, name: str) -> torch.device:
+    """The core checks that the device exists, and resolves a bare "cuda"."""
+    if not isinstance(value, str | torch.device) and hasattr(value, "__index__"):
+        value = as_int(value, name)
+    device = _parse_device(value) if isinstance(value, Device) else None
+    if device is None:
+        raise ValueError(
+            f"gpucomm: {name} is {value!r}, but must be a GPU's index from 0 to {_LARGEST_INDEX}, "
+            'a name such as "cuda:1" or "cpu", or a torch.device'
+        )
+    return device
+
+
+def as_list(values: Any, name: str, convert: Callable[[Any, str], T]) -> list[T]:
+    if isinstance(values, Tensor | str) or not isinstance(values, Iterable):
+        raise TypeError(f"gpucomm: {name} is a {type(values).__name__}, but must be a list")
+    items = list(values)
+    try:
+        return [convert(item, name) for item in items]
+    except (TypeError, ValueError):
+        pass  # naming every item would cost more than converting it, so that waits for a failure
+    return [convert(item, f"{name}[{i}]") for i, item in enumerate(items)]
+
+
+def as_tensors(values: Any, name: str) -> list[Tensor]:
+    return as_list(values, name, as_tensor)
+
+
+def as_devices(values: Any, name: str) -> list[torch.device]:
+    return as_list(values, name, as_device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_device(value: Device) -> torch.device | None:
+    text = "".join(str(value).lower().split())
+    if gpu := re.fullmatch(r"(?:cuda:)?([0-9]+)", text):
+        if int(gpu[1]) > _LARGEST_INDEX:
+            return None
+        text = f"cuda:{int(gpu[1])}"
+    try:
+        device = torch.device(text)
+    except RuntimeError:
+        return None
+    if device.type == "cuda" and torch.cuda.is_available():
+        torch.cuda.init()  # as Tensor.to does, so that seeds set earlier take effect
+    return CPU if device.type == "cpu" else device

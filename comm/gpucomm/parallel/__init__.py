@@ -1,0 +1,1 @@
+"""DataParallel, and the parts of its step: inputs, replicas, execution and outputs."""

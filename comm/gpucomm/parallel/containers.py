@@ -1,0 +1,75 @@
+"""Taking apart, and putting together again, the containers that hold arguments and outputs."""
+
+import copy
+import dataclasses
+from collections import UserDict, defaultdict
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+def items_of(value: Any) -> dict[Any, Any] | None:
+    """A container's items by index, key or field name. None for anything else."""
+    if type(value) in _SCALARS:
+        return None
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, SimpleNamespace):
+        return dict(vars(value))
+    if dataclasses.is_dataclass(type(value)):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+    return None
+
+
+def rebuild(model: Any, items: dict[Any, Any]) -> Any:
+    """A container like `model` that holds `items`."""
+    if isinstance(model, list | tuple):
+        return like_sequence(model, list(items.values()))
+    if isinstance(model, UserDict | defaultdict):
+        result = copy.copy(model)  # keeps what the constructor was given beside the items
+        result.update(items)
+        return result
+    if isinstance(model, Mapping):
+        make: Any = type(model)
+        return make(**items) if dataclasses.is_dataclass(model) else make(items)
+    result = copy.copy(model)
+    for name, item in items.items():
+        object.__setattr__(result, name, item)  # a dataclass may be frozen
+    return result
+
+
+def like_sequence(model: Any, items: list[Any]) -> Any:
+    return model._make(items) if hasattr(model, "_make") else type(model)(items)
+
+
+def path_to(path: str, container: Any, key: Any) -> str:
+    """How Python would spell an item, for error messages."""
+    return f"{path}[{key!r}]" if isinstance(container, list | tuple | Mapping) else f"{path}.{key}"
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif items := items_of(value):
+        for item in items.values():
+            yield from tensors_in(item)
+
+
+def holds_tensors(value: Any) -> bool:
+    return next(tensors_in(value), None) is not None
+
+
+def refuse_packed(value: Any, path: str) -> None:
+    if isinstance(value, PackedSequence):
+        raise TypeError(
+            f"gpucomm.DataParallel: {path} is a PackedSequence, whose rows mix the sequences of "
+            "the batch. Pass and return padded tensors with their lengths, and pack inside forward"
+        )

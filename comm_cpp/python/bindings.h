@@ -1,0 +1,15 @@
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace gpucomm::python {
+
+namespace py = pybind11;
+
+void bind_primitives(py::module_& module);
+void bind_blueprint(py::module_& module);
+void bind_workers(py::module_& module);
+
+}  // namespace gpucomm::python

@@ -1,0 +1,72 @@
+// Argument checks. Each error names the call, the argument, its value and the rule.
+#pragma once
+
+#include <gpucomm/primitives.h>
+
+#include <ostream>
+
+namespace gpucomm {
+
+// An argument as the caller would write it, such as `inputs[2][0]`.
+struct Name {
+  const char* argument;
+  int64_t index = -1;
+  int64_t inner_index = -1;
+
+  Name operator[](size_t i) const;
+};
+std::ostream& operator<<(std::ostream& stream, const Name& name);
+
+class Check {
+ public:
+  explicit Check(const char* call) : call_(call) {}
+
+  template <typename... Message>
+  void that(bool holds, const Message&... message) const {
+    TORCH_CHECK_VALUE(holds, "gpucomm.", call_, ": ", message...);
+  }
+
+  // These return devices in one spelling: the CPU with no index, and a GPU with one.
+  at::Device device(at::Device device, Name name) const;
+  std::vector<at::Device> devices(Devices devices, Name name = {"devices"}) const;
+  at::Device destination(Destination destination) const;
+
+  // A tensor of a device type and layout that can be sent.
+  void tensor(const at::Tensor& tensor, Name name) const;
+  // At least one such tensor.
+  void tensors(at::TensorList tensors, Name name) const;
+  // Any number of such tensors, on one device.
+  void on_one_device(at::TensorList tensors, Name name) const;
+
+  // Returns `dim`, counted from the front.
+  int64_t dim(int64_t dim, const at::Tensor& tensor, Name name) const;
+
+  // Equal dtypes, and equal shapes apart from `free_dim`.
+  void alike(const at::Tensor& tensor, Name name, const at::Tensor& model, Name model_name,
+             std::optional<int64_t> free_dim = std::nullopt) const;
+  void all_alike(at::TensorList tensors, Name name, const at::Tensor& model, Name model_name,
+                 std::optional<int64_t> free_dim = std::nullopt) const;
+  // `pieces` concatenate along `dim` to the shape of `whole`. Returns their sizes along it.
+  std::vector<int64_t> pieces_of(at::TensorList pieces, Name name, const at::Tensor& whole,
+                                 Name whole_name, int64_t dim) const;
+  void summable(const at::Tensor& tensor, Name name) const;
+  void same_layout(const at::Tensor& tensor, Name name, bool sparse) const;
+
+  // Each element of `out` can be written, once.
+  void writable(const at::Tensor& out, Name name) const;
+  void all_writable(at::TensorList out, Name name) const;
+  // Writing `out` is not known to change `input`.
+  void apart(const at::Tensor& out, Name name, const at::Tensor& input, Name input_name) const;
+  void no_gradient(at::TensorList tensors) const;
+  // The `out` list of a call with one input.
+  void out_list(at::TensorList out, const at::Tensor& input) const;
+
+  void buffer_size(int64_t bytes) const;
+
+ private:
+  const char* call_;
+};
+
+std::vector<at::Device> devices_of(at::TensorList tensors);
+
+}  // namespace gpucomm

@@ -1,0 +1,22 @@
+// The dispatcher ops, which is where the profiler and `__torch_dispatch__` see a call.
+// They take dense tensors. kernels.cpp implements them.
+#pragma once
+
+#include <gpucomm/primitives.h>
+
+namespace gpucomm::ops {
+
+void broadcast_(const at::Tensor& tensor, at::TensorList out);
+void scatter_(const at::Tensor& tensor, at::TensorList out, int64_t dim);
+void gather_(at::TensorList tensors, const at::Tensor& out, int64_t dim);
+void reduce_add_(at::TensorList inputs, const at::Tensor& out);
+void all_reduce_(at::TensorList tensors, at::TensorList out);
+
+// These allocate, since their results are views of their buffers. Lists over ranks are
+// concatenated: all of rank 0's tensors come first.
+Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devices,
+                            int64_t buffer_size);
+Tensors reduce_add_coalesced(at::TensorList inputs, int64_t ranks, at::Device destination,
+                             int64_t buffer_size);
+
+}  // namespace gpucomm::ops

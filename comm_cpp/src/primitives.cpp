@@ -1,0 +1,194 @@
+#include <ATen/ops/empty.h>
+#include <gpucomm/primitives.h>
+
+#include <algorithm>
+
+#include "all_reduce.h"
+#include "autograd/linear.h"
+#include "buckets.h"
+#include "checks.h"
+#include "layout.h"
+#include "ops.h"
+#include "sparse.h"
+#include "streams.h"
+
+namespace gpucomm {
+namespace {
+
+bool is_sparse(const at::Tensor& tensor) { return tensor.is_sparse(); }
+
+Tensors defined_among(const Tensors& gradients) {
+  Tensors defined;
+  std::ranges::copy_if(gradients, std::back_inserter(defined), &at::Tensor::defined);
+  return defined;
+}
+
+void check_terms(const Check& check, at::TensorList inputs) {
+  check.tensors(inputs, {"inputs"});
+  check.all_alike(inputs, {"inputs"}, inputs[0], {"inputs", 0});
+  check.summable(inputs[0], {"inputs", 0});
+}
+
+// Returns `dim`, counted from the front.
+int64_t check_pieces(const Check& check, at::TensorList tensors, int64_t dim) {
+  check.tensors(tensors, {"tensors"});
+  dim = check.dim(dim, tensors[0], {"tensors", 0});
+  check.all_alike(tensors, {"tensors"}, tensors[0], {"tensors", 0}, dim);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    check.same_layout(tensors[i], Name{"tensors"}[i], tensors[0].is_sparse());
+  }
+  return dim;
+}
+
+void check_out(const Check& check, const at::Tensor& out, at::TensorList inputs) {
+  check.tensor(out, {"out"});
+  check.same_layout(out, {"out"}, std::ranges::all_of(inputs, is_sparse));
+  check.no_gradient(inputs);
+  check.no_gradient(out);
+}
+
+// As `at::cat` chooses it.
+at::MemoryFormat common_format(at::TensorList tensors) {
+  const auto format = tensors[0].suggest_memory_format();
+  const bool agree = std::ranges::all_of(
+      tensors, [&](const at::Tensor& tensor) { return tensor.suggest_memory_format() == format; });
+  return agree ? format : at::MemoryFormat::Contiguous;
+}
+
+}  // namespace
+
+Tensors broadcast(const at::Tensor& tensor, Devices requested) {
+  const Check check("broadcast");
+  check.tensor(tensor, {"tensor"});
+  const auto devices = check.devices(requested);
+  const bool tracked = autograd::is_tracked(tensor);
+  Tensors out;
+  if (const BelowAutograd below; tensor.is_sparse()) {
+    out = sparse::broadcast(tensor, devices);
+  } else {
+    bool may_share = !tracked;
+    for (const auto device : devices) {
+      const bool shares = device == tensor.device() && std::exchange(may_share, false);
+      out.push_back(shares ? tensor : empty_like_on(tensor, device));
+    }
+    ops::broadcast_(tensor, out);
+  }
+  if (tracked) {
+    autograd::record("Broadcast", tensor, out,
+                     [source = tensor.device()](const Tensors& gradients) {
+                       return Tensors{reduce_add(defined_among(gradients), source)};
+                     });
+  }
+  return out;
+}
+
+void broadcast_out(const at::Tensor& tensor, at::TensorList out) {
+  const Check check("broadcast");
+  check.tensor(tensor, {"tensor"});
+  check.out_list(out, tensor);
+  if (!tensor.is_sparse()) {
+    return ops::broadcast_(tensor, out);
+  }
+  check.all_alike(out, {"out"}, tensor, {"tensor"});
+  const auto copies = broadcast(tensor, devices_of(out));
+  for (size_t rank = 0; rank < out.size(); ++rank) {
+    out[rank].copy_(copies[rank]);
+  }
+}
+
+at::Tensor gather(at::TensorList tensors, int64_t dim, Destination destination) {
+  const Check check("gather");
+  dim = check_pieces(check, tensors, dim);
+  const auto device = check.destination(destination);
+  std::vector<int64_t> sizes;
+  at::DimVector shape(tensors[0].sizes());
+  shape[dim] = 0;
+  for (const auto& tensor : tensors) {
+    shape[dim] += sizes.emplace_back(tensor.size(dim));
+  }
+  at::Tensor out;
+  if (const BelowAutograd below; tensors[0].is_sparse()) {
+    out = sparse::gather(tensors, dim, device);
+  } else {
+    out = at::empty(shape, tensors[0].options().device(device), common_format(tensors));
+    ops::gather_(tensors, out, dim);
+  }
+  if (autograd::is_tracked(tensors)) {
+    autograd::record("Gather", tensors, out,
+                     [sources = devices_of(tensors), sizes, dim](const Tensors& gradients) {
+                       return scatter(gradients[0], sources, sizes, dim);
+                     });
+  }
+  return out;
+}
+
+void gather_out(at::TensorList tensors, const at::Tensor& out, int64_t dim) {
+  const Check check("gather");
+  dim = check_pieces(check, tensors, dim);
+  check_out(check, out, tensors);
+  if (!out.is_sparse()) {
+    return ops::gather_(tensors, out, dim);
+  }
+  check.pieces_of(tensors, {"tensors"}, out, {"out"}, dim);
+  out.copy_(gather(tensors, dim, out.device()));
+}
+
+at::Tensor reduce_add(at::TensorList inputs, Destination destination) {
+  const Check check("reduce_add");
+  check_terms(check, inputs);
+  const auto device = check.destination(destination);
+  at::Tensor out;
+  if (const BelowAutograd below; std::ranges::any_of(inputs, is_sparse)) {
+    out = sparse::reduce_add(inputs, device);
+  } else {
+    out = empty_like_on(inputs[0], device);
+    ops::reduce_add_(inputs, out);
+  }
+  if (autograd::is_tracked(inputs)) {
+    autograd::record("ReduceAdd", inputs, out,
+                     [sources = devices_of(inputs)](const Tensors& gradients) {
+                       return broadcast(gradients[0], sources);
+                     });
+  }
+  return out;
+}
+
+void reduce_add_out(at::TensorList inputs, const at::Tensor& out) {
+  const Check check("reduce_add");
+  check_terms(check, inputs);
+  check_out(check, out, inputs);
+  if (std::ranges::none_of(inputs, is_sparse)) {
+    return ops::reduce_add_(inputs, out);
+  }
+  check.alike(out, {"out"}, inputs[0], {"inputs", 0});
+  check.writable(out, {"out"});
+  out.copy_(reduce_add(inputs, out.device()));
+}
+
+Tensors all_reduce(at::TensorList tensors) {
+  Check("all_reduce").tensors(tensors, {"tensors"});
+  Tensors out;
+  {
+    const BelowAutograd below;
+    for (const auto& tensor : tensors) {
+      out.push_back(empty_like_on(tensors[0], tensor.device()));
+    }
+    ops::all_reduce_(tensors, out);
+  }
+  if (autograd::is_tracked(tensors)) {
+    autograd::record("AllReduce", tensors, out,
+                     [ranks = devices_of(out)](const Tensors& gradients) {
+                       const auto defined = defined_among(gradients);
+                       return defined.size() == ranks.size()
+                                  ? all_reduce(gradients)
+                                  : broadcast(reduce_add(defined, defined[0].device()), ranks);
+                     });
+  }
+  return out;
+}
+
+at::Device default_destination(at::TensorList inputs) {
+  return std::ranges::any_of(inputs, &at::Tensor::is_cuda) ? current_gpu() : at::Device(at::kCPU);
+}
+
+}  // namespace gpucomm

@@ -1,0 +1,99 @@
+#include "clique.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "../../streams.h"
+
+namespace gpucomm::nccl {
+namespace {
+
+struct Cliques {
+  // Held for a whole launch, which gives all collectives one order on every GPU.
+  std::mutex mutex;
+  std::map<std::vector<int>, std::vector<Communicator>> by_gpus;
+  const pid_t process = getpid();
+};
+
+// Never destroyed: CUDA may have shut down by the time static destructors run.
+Cliques& cliques() {
+  static auto& all = *new Cliques;
+  return all;
+}
+
+void check_result(Result result, const char* action, const GpuSet& gpus) {
+  TORCH_CHECK(result == 0, "gpucomm: NCCL failed to ", action, " GPUs ",
+              at::ArrayRef<int>(gpus.indices()), ": ", library()->error_string(result),
+              ". Set NCCL_DEBUG=WARN to see why");
+}
+
+std::vector<Communicator> connect(const GpuSet& gpus) {
+  std::vector<Communicator> communicators(gpus.size());
+  check_result(library()->init_all(communicators.data(), static_cast<int>(gpus.size()),
+                                   gpus.indices().data()),
+               "connect", gpus);
+  return communicators;
+}
+
+}  // namespace
+
+GpuSet::GpuSet(Devices gpus) {
+  std::ranges::transform(gpus, std::back_inserter(indices_), &at::Device::index);
+  std::ranges::sort(indices_);
+  indices_.erase(std::unique(indices_.begin(), indices_.end()), indices_.end());
+}
+
+int GpuSet::rank_of(at::Device gpu) const {
+  return static_cast<int>(std::ranges::find(indices_, gpu.index()) - indices_.begin());
+}
+
+const char* obstacle() {
+  static const bool launches_block = c10::utils::get_env("CUDA_LAUNCH_BLOCKING") == "1";
+  if (!library()) {
+    return "this PyTorch has no NCCL library";
+  }
+  if (launches_block) {
+    return "CUDA_LAUNCH_BLOCKING=1 would make NCCL hang";
+  }
+  return cliques().process == getpid() ? nullptr : "NCCL cannot be used after a fork";
+}
+
+bool is_connected(const GpuSet& gpus) {
+  const std::lock_guard lock(cliques().mutex);
+  return cliques().by_gpus.contains(gpus.indices());
+}
+
+StreamHandle Group::stream_of(at::Device gpu) { return current_stream(gpu).native_handle(); }
+
+void launch(const GpuSet& gpus, const std::function<void(Group&)>& fill) {
+  auto& [mutex, by_gpus, process] = cliques();
+  // NCCL selects the current device again when it is done, which would create a context on it.
+  const c10::DeviceGuard guard(
+      at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(gpus.indices()[0])));
+  const std::lock_guard lock(mutex);
+  auto clique = by_gpus.find(gpus.indices());
+  if (clique == by_gpus.end()) {
+    clique = by_gpus.emplace(gpus.indices(), connect(gpus)).first;
+  }
+  Group group(gpus, clique->second);
+  {
+    group.note(library()->group_start());
+    const auto close = c10::make_scope_exit([&] { group.note(library()->group_end()); });
+    fill(group);
+  }
+  const Result result = group.result();
+  if (result != 0) {
+    // An error leaves the communicators unusable. The next call connects anew.
+    std::ranges::for_each(clique->second, library()->abort);
+    by_gpus.erase(clique);
+  }
+  check_result(result, "launch on", gpus);
+}
+
+}  // namespace gpucomm::nccl

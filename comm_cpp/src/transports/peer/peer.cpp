@@ -1,0 +1,72 @@
+// The transport for GPUs that NCCL does not suit. PyTorch's `copy_` between two GPUs orders itself
+// with both current streams, and is staged by the driver where there is no peer access.
+#include <ATen/ops/add.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "../../layout.h"
+#include "../transport.h"
+
+namespace gpucomm::transports {
+namespace {
+
+class PeerTransport final : public Transport {
+ public:
+  const char* name() const override { return "peer"; }
+
+  void move(Transfers transfers) const override {
+    for (const auto& [source, target] : transfers) {
+      target.copy_(source);
+    }
+  }
+
+  // Every copy becomes a source, so the number of GPUs that have the data doubles each round.
+  void broadcast(const at::Tensor& source, at::TensorList targets) const override {
+    Tensors holders{source};  // one for each GPU
+    for (const auto& target : targets) {
+      const auto local = std::ranges::find(holders, target.device(), &at::Tensor::device);
+      if (local != holders.end()) {
+        target.copy_(*local);
+      } else {
+        holders.push_back(target.copy_(holders[holders.size() - std::bit_floor(holders.size())]));
+      }
+    }
+  }
+
+  void reduce_add(at::TensorList terms, const at::Tensor& total) const override {
+    // The first addition overwrites `total`, so any term that is `total` must be read by then.
+    const auto is_total = [&](const at::Tensor& term) { return is_same_view(term, total); };
+    auto ordered = terms.vec();
+    const auto others = std::ranges::stable_partition(ordered, is_total);
+    if (others.begin() - ordered.begin() > 2) {
+      std::fill(ordered.begin(), others.begin(), total.clone());
+    }
+    at::Tensor inbox;
+    const auto fetch = [&](const at::Tensor& term) {
+      if (term.device() == total.device()) {
+        return term;
+      }
+      if (!inbox.defined()) {
+        inbox = empty_like_on(total, total.device());
+      }
+      return inbox.copy_(term);
+    };
+    auto sum = ordered[0];
+    if (!is_total(sum) && (sum.device() != total.device() || ordered.size() == 1)) {
+      sum = total.copy_(sum);
+    }
+    for (auto result = total; const auto& term : at::TensorList(ordered).slice(1)) {
+      sum = at::add_out(result, sum, fetch(term));
+    }
+  }
+};
+
+}  // namespace
+
+const Transport& peer_transport() {
+  static const auto& transport = *new PeerTransport;
+  return transport;
+}
+
+}  // namespace gpucomm::transports

@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include "../checks.h"
+#include "../streams.h"
+#include "nccl/clique.h"
+#include "transport.h"
+
+namespace gpucomm::transports {
+namespace {
+
+thread_local bool passing_device_set = false;
+
+}  // namespace
+
+PassingDeviceSet::PassingDeviceSet(bool is_passing)
+    : was_passing_(std::exchange(passing_device_set, passing_device_set || is_passing)) {}
+
+PassingDeviceSet::~PassingDeviceSet() { passing_device_set = was_passing_; }
+
+bool PassingDeviceSet::is_active() { return passing_device_set; }
+
+void Transport::all_reduce(at::TensorList terms, at::TensorList totals) const {
+  reduce_add(terms, totals[0]);
+  transports::broadcast(totals[0], totals.slice(1));
+}
+
+Route choose_route(Pattern pattern, Devices ranks, at::Device root) {
+  if (root.is_cpu() || std::ranges::any_of(ranks, &at::Device::is_cpu)) {
+    return {host_transport(), "the CPU takes part"};
+  }
+  const bool root_is_rank = std::ranges::find(ranks, root) != ranks.end();
+  auto devices = ranks.vec();
+  if (!root_is_rank) {
+    devices.push_back(root);
+  }
+  const auto gpus = nccl::GpuSet(devices);
+  if (gpus.size() == 1) {
+    return {peer_transport(), "only one GPU takes part"};
+  }
+  if (gpus.size() < devices.size()) {
+    return {peer_transport(), "a GPU holds several ranks"};
+  }
+  if (pattern == Pattern::kSum && !root_is_rank) {
+    return {peer_transport(), "the destination holds no input"};
+  }
+  if (std::ranges::any_of(current_streams(devices), is_capturing)) {
+    return {peer_transport(), "a CUDA graph is being captured"};
+  }
+  if (const char* obstacle = nccl::obstacle()) {
+    return {peer_transport(), obstacle};
+  }
+  const bool is_one_copy_each =
+      pattern == Pattern::kMove || (pattern == Pattern::kBroadcast && gpus.size() == 2);
+  if ((is_one_copy_each || PassingDeviceSet::is_active()) && !nccl::is_connected(gpus)) {
+    return {peer_transport(),
+            "these GPUs have no NCCL communicator, and the call is not worth one"};
+  }
+  return {nccl_transport(), "the ranks are distinct GPUs"};
+}
+
+void move(Transfers transfers) {
+  std::vector<at::Device> devices;
+  for (const auto& [source, target] : transfers) {
+    for (const auto device : {source.device(), target.device()}) {
+      if (std::ranges::find(devices, device) == devices.end()) {
+        devices.push_back(device);
+      }
+    }
+  }
+  if (!devices.empty()) {
+    choose_route(Pattern::kMove, devices, devices[0]).transport.move(transfers);
+  }
+}
+
+void broadcast(const at::Tensor& source, at::TensorList targets) {
+  if (!targets.empty()) {
+    choose_route(Pattern::kBroadcast, devices_of(targets), source.device())
+        .transport.broadcast(source, targets);
+  }
+}
+
+void reduce_add(at::TensorList terms, const at::Tensor& total) {
+  choose_route(Pattern::kSum, devices_of(terms), total.device()).transport.reduce_add(terms, total);
+}
+
+void all_reduce(at::TensorList terms, at::TensorList totals) {
+  choose_route(Pattern::kSum, devices_of(terms), terms[0].device())
+      .transport.all_reduce(terms, totals);
+}
+
+}  // namespace gpucomm::transports
