@@ -4,6 +4,9 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+
+#include "layout.h"
 #include "streams.h"
 
 namespace gpucomm {
@@ -129,6 +132,17 @@ std::vector<int64_t> Check::pieces_of(at::TensorList pieces, Name name, const at
   return sizes;
 }
 
+void Check::sparse_dims_agree(at::TensorList tensors, Name name) const {
+  const size_t first = std::ranges::find_if(tensors, &at::Tensor::is_sparse) - tensors.begin();
+  for (size_t i = first + 1; i < tensors.size(); ++i) {
+    if (tensors[i].is_sparse()) {
+      that(tensors[i].sparse_dim() == tensors[first].sparse_dim(), name[i], " has ",
+           tensors[i].sparse_dim(), " sparse dimensions and ", name[first], " has ",
+           tensors[first].sparse_dim(), ", but they must match");
+    }
+  }
+}
+
 void Check::summable(const at::Tensor& tensor, Name name) const {
   const auto dtype = tensor.scalar_type();
   const bool is_number = at::isIntegralType(dtype, /*includeBool=*/true) ||
@@ -149,8 +163,11 @@ void Check::writable(const at::Tensor& out, Name name) const {
        " is an inference tensor, which can only be written in inference mode");
 }
 
-void Check::all_writable(at::TensorList out, Name name) const {
+void Check::all_writable(at::TensorList out, Name name, at::TensorList sources) const {
   for (size_t i = 0; i < out.size(); ++i) {
+    if (!sources.empty() && is_same_view(out[i], sources[i % sources.size()])) {
+      continue;
+    }
     writable(out[i], name[i]);
     for (size_t earlier = 0; earlier < i; ++earlier) {
       apart(out[i], name[i], out[earlier], name[earlier]);

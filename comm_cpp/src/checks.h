@@ -49,12 +49,15 @@ class Check {
   // `pieces` concatenate along `dim` to the shape of `whole`. Returns their sizes along it.
   std::vector<int64_t> pieces_of(at::TensorList pieces, Name name, const at::Tensor& whole,
                                  Name whole_name, int64_t dim) const;
+  // The sparse tensors among these have equally many sparse dimensions.
+  void sparse_dims_agree(at::TensorList tensors, Name name) const;
   void summable(const at::Tensor& tensor, Name name) const;
   void same_layout(const at::Tensor& tensor, Name name, bool sparse) const;
 
   // Each element of `out` can be written, once.
   void writable(const at::Tensor& out, Name name) const;
-  void all_writable(at::TensorList out, Name name) const;
+  // A tensor that already is its entry of `sources`, or their only entry, is not written.
+  void all_writable(at::TensorList out, Name name, at::TensorList sources = {}) const;
   // Writing `out` is not known to change `input`.
   void apart(const at::Tensor& out, Name name, const at::Tensor& input, Name input_name) const;
   void no_gradient(at::TensorList tensors) const;

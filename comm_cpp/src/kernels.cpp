@@ -112,7 +112,7 @@ Tensors checked_parts(const Check& check, const at::Tensor& whole, Name whole_na
 void broadcast_(const at::Tensor& tensor, at::TensorList out) {
   const Check check("broadcast");
   check.all_alike(out, {"out"}, tensor, {"tensor"});
-  check.all_writable(out, {"out"});
+  check.all_writable(out, {"out"}, tensor);
   for (size_t i = 0; i < out.size(); ++i) {
     check_apart_or_same(check, out[i], Name{"out"}[i], tensor, {"tensor"});
   }
@@ -137,7 +137,7 @@ void broadcast_(const at::Tensor& tensor, at::TensorList out) {
 void scatter_(const at::Tensor& tensor, at::TensorList out, int64_t dim) {
   const Check check("scatter");
   const auto parts = checked_parts(check, tensor, {"tensor"}, out, {"out"}, dim);
-  check.all_writable(out, {"out"});
+  check.all_writable(out, {"out"}, parts);
   hold(tensor);
   hold(out);
   move(parts, out);

@@ -27,6 +27,7 @@ void check_terms(const Check& check, at::TensorList inputs) {
   check.tensors(inputs, {"inputs"});
   check.all_alike(inputs, {"inputs"}, inputs[0], {"inputs", 0});
   check.summable(inputs[0], {"inputs", 0});
+  check.sparse_dims_agree(inputs, {"inputs"});
 }
 
 // Returns `dim`, counted from the front.
@@ -37,6 +38,7 @@ int64_t check_pieces(const Check& check, at::TensorList tensors, int64_t dim) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     check.same_layout(tensors[i], Name{"tensors"}[i], tensors[0].is_sparse());
   }
+  check.sparse_dims_agree(tensors, {"tensors"});
   return dim;
 }
 
