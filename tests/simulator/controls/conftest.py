@@ -4,8 +4,14 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def idle_node():
-    """Keep one control's unfinished work, and the races it provoked, out of the next."""
+def race_check():
+    """Controls provoke races. Keep those, and unfinished work, out of the next test."""
+    _settle()
+    yield
+    _settle()
+
+
+def _settle():
     for device in range(torch.cuda.device_count()):
         torch.cuda.synchronize(device)
     cudasim.take_report()

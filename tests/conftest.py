@@ -1,0 +1,81 @@
+"""Runs each test on every kind of rank that this machine has, and fails it on a stream race."""
+
+import contextlib
+
+import hypothesis
+import pytest
+import torch
+
+from machine import CPU, IS_SIMULATED, cudasim, gpu, gpus, on_gpus
+
+collect_ignore = [] if IS_SIMULATED else ["simulator"]
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    needed = max((mark.args[0] for mark in item.iter_markers("gpu")), default=0)
+    if torch.cuda.device_count() < needed:
+        pytest.skip(f"needs {needed} GPU(s), real or from tests/simulator/run.py")
+    if item.get_closest_marker("simulator") and not IS_SIMULATED:
+        pytest.skip("reads the counters of tests/simulator/run.py")
+
+
+@pytest.fixture(autouse=True)
+def race_check():
+    torch.manual_seed(0)
+    yield
+    if IS_SIMULATED:
+        assert cudasim.take_report().races == []
+
+
+def _ranks(name, devices, side_streams=False):
+    needed = max(device.index + 1 if device != CPU else 0 for device in devices)
+    return pytest.param((devices, side_streams), id=name, marks=[on_gpus(needed)] if needed else [])
+
+
+# One for each transport. Those on side streams would race with any use of a default stream.
+_COMMON = [
+    _ranks("cpu", [CPU] * 4),
+    _ranks("one_gpu", [gpu(0)] * 4, side_streams=True),
+    _ranks("four_gpus", [gpu(3), gpu(1), gpu(4), gpu(2)], side_streams=True),
+]
+_OTHERS = [
+    _ranks("one_gpu_twice", [gpu(0)] * 2),
+    _ranks("two_gpus", gpus(2)),
+    _ranks("eight_gpus", gpus(8)),
+    _ranks("gpu_then_cpu", [gpu(0), CPU, gpu(0)], side_streams=True),
+    _ranks("cpu_then_gpus", [CPU, gpu(1), gpu(0), gpu(1)], side_streams=True),
+]
+
+
+def _enter(request):
+    devices, side_streams = request.param
+    with contextlib.ExitStack() as stack:
+        for device in sorted(set(devices) - {CPU}, key=str) if side_streams else ():
+            stack.callback(_select_stream, torch.cuda.current_stream(device))
+            _select_stream(torch.cuda.Stream(device))
+        yield list(devices)
+
+
+def _select_stream(stream):
+    with torch.cuda.device(stream.device):
+        torch.cuda.set_stream(stream)
+
+
+@pytest.fixture(params=_COMMON)
+def four_ranks(request):
+    yield from _enter(request)
+
+
+@pytest.fixture(params=_COMMON + _OTHERS)
+def ranks(request):
+    yield from _enter(request)
