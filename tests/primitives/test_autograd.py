@@ -39,7 +39,9 @@ def test_first_and_second_derivatives(ranks, call, dtype):
 @each_call
 def test_a_loss_on_one_result_alone(ranks, call):
     def loss(*inputs):
-        return call([x.to(rank) for x, rank in zip(inputs, ranks, strict=True)], ranks)[-1].sum().cpu()
+        return (
+            call([x.to(rank) for x, rank in zip(inputs, ranks, strict=True)], ranks)[-1].sum().cpu()
+        )
 
     inputs = [torch.randn(2, 3, dtype=torch.float64, requires_grad=True) for _ in ranks]
     assert gradcheck(loss, inputs, fast_mode=True)

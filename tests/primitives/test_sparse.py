@@ -1,9 +1,9 @@
 import pytest
 import torch
+from samples import assert_all_hold, assert_holds, values
 
 import gpucomm
 from machine import CPU
-from samples import assert_all_hold, assert_holds, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 

@@ -42,7 +42,7 @@ def assert_all_equal(results, value):
 def test_inputs_may_be_overwritten_at_once(ranks, call):
     inputs = [slowly_made_ones(rank) for rank in ranks]
     results, value = call(inputs, ranks)
-    copies = [r.clone() if r.data_ptr() == inputs[0].data_ptr() else r for r in results]
+    copies = [r.clone() if torch._C._is_alias_of(r, inputs[0]) else r for r in results]
     for tensor in inputs:
         tensor.fill_(-1)
     assert_all_equal(copies, value)

@@ -4,9 +4,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
-import gpucomm
-from machine import CPU
 from samples import (
     DTYPES,
     assert_all_hold,
@@ -18,6 +15,9 @@ from samples import (
     total_of,
     values,
 )
+
+import gpucomm
+from machine import CPU
 
 
 def blank(expected, device, layout):
