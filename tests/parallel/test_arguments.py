@@ -66,6 +66,13 @@ def test_unequal_rows_are_refused_by_name(four_ranks):
     assert model(batch(8), extra={"bias": Whole(batch(1))}).shape == (8, WIDTH)
 
 
+@pytest.mark.parametrize("rows", [2, 7])
+def test_trainers_count_has_one_row_for_each_device(four_ranks, rows):
+    model = wrap(lambda self, x, num_items_in_batch: num_items_in_batch, four_ranks)
+    counts = torch.arange(4).view(4, 1)
+    assert model(batch(rows), num_items_in_batch=counts).tolist() == counts[:rows].tolist()
+
+
 def test_only_replicas_with_rows_run(four_ranks):
     Twins(Calls(lambda self, x, k: self.a(x) * k), four_ranks).check_step(
         batch(2, four_ranks[0]), k=2.0

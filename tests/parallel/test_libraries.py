@@ -1,6 +1,5 @@
 """Real models, and the libraries that train them."""
 
-
 import pytest
 import torch
 from torch import nn
@@ -62,7 +61,6 @@ def fine_tune(folder, resume=None):
         disable_tqdm=True,
         report_to=[],
     )
-    arguments._n_gpu = 2  # Trainer would take all eight, at 330 MB for each replica
     trainer = transformers.Trainer(distilgpt2(), arguments, None, samples, samples[:3])
     trainer.train(resume_from_checkpoint=resume)
     losses = [entry.get("loss", entry.get("eval_loss")) for entry in trainer.state.log_history]
@@ -72,7 +70,7 @@ def fine_tune(folder, resume=None):
 @on_gpus(2)
 @pytest.mark.pretrained
 def test_trainer_gets_the_losses_that_it_gets_with_pytorchs_wrapper(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)  # Trainer takes all that it sees
     theirs, expected = fine_tune(tmp_path / "theirs")
     with gpucomm.patch():
         ours, losses = fine_tune(tmp_path / "ours")

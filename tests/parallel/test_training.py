@@ -192,6 +192,20 @@ def test_checkpointing_inside_recomputes_the_same_dropout(four_ranks, use_reentr
     assert_close(x.grad, output)
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_around_recomputes_the_same_dropout(four_ranks, use_reentrant):
+    model = wrap(lambda self, x: nn.functional.dropout(x), four_ranks)
+
+    def run(call):
+        torch.manual_seed(0)
+        x = torch.ones(16, 32, device=four_ranks[0], requires_grad=True)
+        sum(call(lambda x: model(x).square(), x) for _ in range(2)).sum().backward()
+        return x.grad, model(x)
+
+    checkpointed = run(functools.partial(checkpoint, use_reentrant=use_reentrant))
+    assert_close(checkpointed, run(lambda function, x: function(x)))
+
+
 @pytest.mark.parametrize(
     "change",
     [

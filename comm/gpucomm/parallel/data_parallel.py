@@ -14,11 +14,14 @@ from gpucomm.parallel.execution import run_replicas
 from gpucomm.parallel.inputs import Arguments, Keywords, move_whole, scatter_inputs
 from gpucomm.parallel.markers import without_markers
 from gpucomm.parallel.outputs import gather_outputs
+from gpucomm.parallel.recomputation import RandomStates
 from gpucomm.parallel.replicas import Replicas, check_placement
 from gpucomm.parallel.shares import as_weights
 from gpucomm.parallel.sync_batch_norm import SyncBatchNorm
 
 M = TypeVar("M", bound=nn.Module)
+# What a copy or a pickle of the wrapper makes anew.
+_TRANSIENT = ("_workers", "_random_states")
 
 
 class DataParallel(nn.DataParallel[M]):
@@ -53,7 +56,7 @@ class DataParallel(nn.DataParallel[M]):
             )
         self.module = module
         self.dim = as_int(dim, "dim")
-        self._workers = _C.Workers()
+        self._add_transient_state()
         devices = _choose_devices(device_ids)
         self.device_ids = [_as_id(device) for device in devices]
         self._weights = None
@@ -129,13 +132,15 @@ class DataParallel(nn.DataParallel[M]):
         ]
         is_ours = isinstance(replicas, Replicas)
         classes = replicas.classes if is_ours else {type(layer) for layer in replicas[0].modules()}
-        outputs = run_replicas(
-            self._workers,
-            calls,
-            as_devices(self.device_ids[: len(calls)], "device_ids"),
-            meets=any(issubclass(cls, SyncBatchNorm) for cls in classes),
-            is_short_batch=len(calls) < len(self.device_ids),
-        )
+        devices = as_devices(self.device_ids, "device_ids")
+        with self._random_states.follow_first(devices):
+            outputs = run_replicas(
+                self._workers,
+                calls,
+                devices[: len(calls)],
+                meets=any(issubclass(cls, SyncBatchNorm) for cls in classes),
+                is_short_batch=len(calls) < len(devices),
+            )
         if is_ours:
             replicas.write_back()
         return outputs
@@ -145,11 +150,15 @@ class DataParallel(nn.DataParallel[M]):
         return gather_outputs(list(outputs), _as_output_device(output_device), self.dim)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_workers"}
+        return super().__getstate__() | dict.fromkeys(_TRANSIENT)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._add_transient_state()
+
+    def _add_transient_state(self) -> None:
         self._workers = _C.Workers()
+        self._random_states = RandomStates()
 
 
 def _choose_devices(device_ids: Iterable[Device] | None) -> list[torch.device]:

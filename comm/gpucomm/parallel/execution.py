@@ -12,6 +12,7 @@ import torch
 
 from gpucomm import _C
 from gpucomm.parallel.meeting import Abandoned, Meeting, Seat, current_seat
+from gpucomm.parallel.recomputation import has_saved_tensor_hooks, outside_checkpoint
 
 # How long Ctrl-C waits for a replica that does not respond, in seconds.
 _GRACE = 2.0
@@ -38,9 +39,10 @@ def run_replicas(
     step = _Step(calls, devices, meeting)
     tasks = []
     try:
-        for lane in lanes[1:]:
-            tasks.append(workers.start(functools.partial(step.run_on_worker, lane), devices))
-        step.run(lanes[0])
+        with outside_checkpoint():
+            for lane in lanes[1:]:
+                tasks.append(workers.start(functools.partial(step.run_on_worker, lane), devices))
+            step.run(lanes[0])
         for task in tasks:
             task.wait()
     except BaseException:
@@ -55,10 +57,10 @@ def run_replicas(
 def _lanes_of(devices: list[torch.device]) -> list[list[int]]:
     """Group the ranks that must take turns, or checkpointing would recompute other values.
 
-    Ranks on one device draw from one random generator. Saved-tensor hooks match tensors by the
+    Ranks on one device draw from one random generator. Saved-tensor hooks may match tensors by the
     order in which they are saved.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+    if has_saved_tensor_hooks():
         return [list(range(len(devices)))]
     lanes: dict[torch.device, list[int]] = {}
     for rank, device in enumerate(devices):

@@ -32,6 +32,10 @@ def scatter_inputs(
     weights: Sequence[float] | None,
 ) -> tuple[Arguments, Keywords]:
     """The arguments and the keywords of each replica that has rows to work on."""
+    per_device = {
+        name: value for name, value in kwargs.items() if _is_per_device(name, value, devices)
+    }
+    kwargs = {name: value for name, value in kwargs.items() if name not in per_device}
     named = [*((f"args[{i}]", value) for i, value in enumerate(args)), *kwargs.items()]
     batched = [part for path, value in named for part in _find_batched(value, path, dim)]
     if batched:
@@ -43,9 +47,20 @@ def scatter_inputs(
         divider = _Divider(devices[:ranks], dim, shares)
         by_arg = [divider.divide(value) for value in args]
         by_keyword = {name: divider.divide(value) for name, value in kwargs.items()}
+        for name, tensor in per_device.items():
+            by_keyword[name] = _C.scatter(tensor[:ranks], devices[:ranks], None, 0, [])
     return (
         tuple(tuple(parts[rank] for parts in by_arg) for rank in range(ranks)),
         tuple({name: parts[rank] for name, parts in by_keyword.items()} for rank in range(ranks)),
+    )
+
+
+def _is_per_device(name: str, value: Any, devices: list[torch.device]) -> bool:
+    """transformers' Trainer repeats this count for each GPU, and cannot be told to mark it."""
+    return (
+        name == "num_items_in_batch"
+        and isinstance(value, Tensor)
+        and value.shape[:1] == (len(devices),)
     )
 
 

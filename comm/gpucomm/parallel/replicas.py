@@ -15,7 +15,7 @@ from gpucomm.parallel.write_back import write_back
 
 
 class Replicas(list[Any]):
-    """The root module of each replica, with what is known of the model that they were built from."""
+    """The root module of each replica, with what is known of the model behind them."""
 
     def __init__(self, module: nn.Module, devices: list[torch.device]) -> None:
         self.classes: set[type[nn.Module]] = set()

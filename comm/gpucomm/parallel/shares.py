@@ -13,7 +13,8 @@ def as_weights(weights: Any, ranks: int) -> list[float]:
     checked = as_list(weights, "weights", _as_weight)
     if len(checked) != ranks:
         raise ValueError(
-            f"gpucomm: weights is {checked}, but must have one entry for each of the {ranks} devices"
+            f"gpucomm: weights is {checked}, but must have one entry for each of the {ranks} "
+            "devices"
         )
     return checked
 

@@ -15,6 +15,7 @@ def install() -> None:
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
+    torch._C._jit_override_can_fuse_on_gpu(False)  # TorchScript would generate CUDA kernels
     ctypes.CDLL(os.environ["CUDASIM_KERNELS"]).cudasim_install_kernels()
 
     # The fused cells, and the gradient of the fused norm, exist only as CUDA kernels.
