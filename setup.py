@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 BUILD_SCRIPT = Path(__file__).parent / "comm" / "gpucomm" / "_build.py"
 
 
-class BuildCore(build_ext):  # type: ignore[misc]
+class BuildCore(build_ext):
     def run(self) -> None:
         if self.editable_mode:
             return  # the sources will change, so the first import compiles them
@@ -22,7 +22,7 @@ class BuildCore(build_ext):  # type: ignore[misc]
         subprocess.run([*python, BUILD_SCRIPT, Path(self.build_lib) / "gpucomm"], check=True)
 
 
-class BinaryDistribution(Distribution):  # type: ignore[misc]
+class BinaryDistribution(Distribution):
     def has_ext_modules(self) -> bool:
         return True
 

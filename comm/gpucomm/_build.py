@@ -40,7 +40,8 @@ def build(folder: Path) -> Path:
         tempfile.TemporaryDirectory(dir=folder) as scratch,
         ThreadPoolExecutor(os.cpu_count()) as pool,
     ):
-        objects = pool.map(lambda unit: _compile(*unit, Path(scratch)), _units().items())
+        units = _units()
+        objects = pool.map(lambda name: _compile(name, units[name], Path(scratch)), units)
         linked = Path(scratch) / library.name
         torch_libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python"]
         _run(["-shared", *objects, f"-L{TORCH / 'lib'}", *torch_libraries, "-ldl", "-o", linked])

@@ -1,7 +1,5 @@
 #include "blueprint.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 
 #include "../src/buckets.h"
@@ -20,14 +18,17 @@ struct Names {
   py::handle is_replica = intern("_is_replica");
   py::handle register_parameter = intern("register_parameter");
   // The tables that calling a module reads.
-  std::array<py::handle, 7> hook_tables = {
+  std::array<py::handle, 4> hook_tables = {
       intern("_forward_pre_hooks"),
-      intern("_forward_pre_hooks_with_kwargs"),
       intern("_forward_hooks"),
-      intern("_forward_hooks_with_kwargs"),
-      intern("_forward_hooks_always_called"),
       intern("_backward_pre_hooks"),
       intern("_backward_hooks"),
+  };
+  // These only mark hooks by their unique ids, so the replicas of a step share one of each.
+  std::array<py::handle, 3> hook_flags = {
+      intern("_forward_pre_hooks_with_kwargs"),
+      intern("_forward_hooks_with_kwargs"),
+      intern("_forward_hooks_always_called"),
   };
 };
 
@@ -39,23 +40,18 @@ const Names& names() {
 // Containers nested deeper than this, or inside themselves, are left to the search in Python.
 constexpr int kSearchDepth = 4;
 
-// Replicas are thousands of objects that die by reference count within the step. Collections while
-// they are made would only promote them, and so bring on full collections of the whole heap.
-auto pause_collector() {
-  return c10::make_scope_exit([was_enabled = PyGC_Disable()] {
-    if (was_enabled) {
-      PyGC_Enable();
-    }
-  });
-}
-
 py::handle item_or_none(const py::list& items, int64_t index) {
   return index < 0 ? Py_None : PyList_GET_ITEM(items.ptr(), index);
 }
 
 py::object copy_of_table(py::handle table) {
   if (PyODict_CheckExact(table.ptr()) && PyDict_GET_SIZE(table.ptr()) == 0) {
-    return owned(PyODict_New());
+    auto empty = owned(PyODict_New());
+    if constexpr (PY_VERSION_HEX < 0x030E0000) {
+      // These are most of a replica's objects. Until 3.14, a dict tracks itself once it is filled.
+      PyObject_GC_UnTrack(empty.ptr());
+    }
+    return empty;
   }
   return table.attr("copy")();
 }
@@ -82,7 +78,7 @@ py::object wrap_like(const at::Tensor& copy, py::handle master) {
 
 Blueprint::Blueprint(py::handle root, py::function kind_of_class)
     : kind_of_class_(std::move(kind_of_class)) {
-  const auto paused = pause_collector();
+  std::ranges::generate(hook_flags_, [] { return owned(PyODict_New()); });
   visit_module(root);
 }
 
@@ -142,6 +138,13 @@ int64_t Blueprint::visit_module(py::handle module) {
       if (const auto table = find_item(record.attributes, name)) {
         record.hook_tables.emplace_back(name, table);
       }
+    }
+    for (size_t i = 0; i < hook_flags_.size(); ++i) {
+      const auto name = names().hook_flags[i];
+      if (const auto flags = find_item(record.attributes, name); flags && py::len(flags) > 0) {
+        hook_flags_[i].attr("update")(flags);
+      }
+      set_item(record.attributes, name, hook_flags_[i]);
     }
     // Present only if the module is itself a replica, inside another DataParallel.
     if (find_item(record.attributes, names().is_replica)) {
@@ -209,7 +212,6 @@ py::list Blueprint::broadcast(const std::vector<at::Device>& devices, int64_t bu
     const py::gil_scoped_release no_gil;
     copies = broadcast_in_buckets(masters, devices, buffer_size, Sharing::kReplicas);
   }
-  const auto paused = pause_collector();
   py::list by_rank;
   for (const auto& rank : copies) {
     py::list wrapped;
@@ -224,7 +226,6 @@ py::list Blueprint::broadcast(const std::vector<at::Device>& devices, int64_t bu
 py::list Blueprint::build(const py::list& copies, const py::function& make_shell,
                           const py::function& register_parameter) const {
   TORCH_CHECK(copies.size() == tensors.size(), "there must be one copy for each tensor");
-  const auto paused = pause_collector();
   const auto resolve = [](const Registry& registry, const py::list& items) {
     py::dict resolved;
     for (const auto& [name, index] : registry) {

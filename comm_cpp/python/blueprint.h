@@ -69,6 +69,7 @@ class Blueprint {
   py::function kind_of_class_;
   py::object module_class_ = py::module_::import("torch.nn").attr("Module");
   py::object partial_class_ = py::module_::import("functools").attr("partial");
+  std::array<py::object, 3> hook_flags_;
   std::vector<Record> records_;
   std::unordered_map<PyObject*, int64_t> indices_;
   std::unordered_map<PyTypeObject*, Kind> kinds_;

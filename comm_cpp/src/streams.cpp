@@ -74,15 +74,22 @@ void wait_for(const c10::Event& event, c10::Stream waiter) {
 }
 
 void order_after(c10::Stream stream, at::ArrayRef<c10::Stream> waiters) {
-  std::optional<c10::Event> event;
+  if (std::ranges::count(waiters, stream) == std::ssize(waiters)) {
+    return;
+  }
+  // A wait is for what the event held at the time, so one event for each GPU serves all calls.
+  static std::mutex mutex;
+  static auto& events = *new std::map<c10::DeviceIndex, c10::Event>;
+  const std::lock_guard lock(mutex);
+  auto& event = events.try_emplace(stream.device_index(), at::kCUDA).first->second;
+  {
+    const c10::DeviceGuard guard(stream.device());
+    event.record(stream);
+  }
   for (const auto waiter : waiters) {
-    if (waiter == stream) {
-      continue;
+    if (waiter != stream) {
+      wait_for(event, waiter);
     }
-    if (!event) {
-      event = record_event(stream);
-    }
-    wait_for(*event, waiter);
   }
 }
 

@@ -65,12 +65,14 @@ def test_a_method_is_bound_to_the_replica_but_not_inside_another_object():
 
 def test_a_hook_that_a_replica_adds_stays_on_it(four_ranks):
     def forward(self, x):
-        self.a.register_forward_hook(lambda layer, args, output: output + 1)
-        return len(self.a._forward_hooks)
+        self.a.register_forward_hook(lambda _, args, kwargs, out: out + 1, with_kwargs=True)
+        return self.a(x)
 
     model = wrap(forward, four_ranks)
-    assert [model(batch(8)), model(batch(8))] == [1, 1]
-    assert not model.module.a._forward_hooks
+    model.module.a.register_forward_hook(lambda _, args, kwargs, out: out * 0, with_kwargs=True)
+    for _ in range(2):
+        assert model(batch(8)).unique().tolist() == [1]
+    assert len(model.module.a._forward_hooks) == len(model.module.a._forward_hooks_with_kwargs) == 1
 
 
 def test_a_hook_may_collect_results_in_a_list(four_ranks):

@@ -47,7 +47,7 @@ def test_a_short_batch_makes_no_communicator():
 
 
 def test_buckets_are_reduced_while_backward_runs():
-    model = gpucomm.DataParallel(stack(12, width=1024), gpus(2))
+    model = gpucomm.DataParallel(stack(16, width=1024), gpus(2))
     launched = []
 
     def note_launches(replica, _):

@@ -130,8 +130,8 @@ class DataParallel(nn.DataParallel[M]):
             )
             for replica, args, named in zip(replicas, inputs, kwargs, strict=True)
         ]
-        is_ours = isinstance(replicas, Replicas)
-        classes = replicas.classes if is_ours else {type(layer) for layer in replicas[0].modules()}
+        ours = replicas if isinstance(replicas, Replicas) else None
+        classes = ours.classes if ours else {type(layer) for layer in replicas[0].modules()}
         devices = as_devices(self.device_ids, "device_ids")
         with self._random_states.follow_first(devices):
             outputs = run_replicas(
@@ -141,8 +141,8 @@ class DataParallel(nn.DataParallel[M]):
                 meets=any(issubclass(cls, SyncBatchNorm) for cls in classes),
                 is_short_batch=len(calls) < len(devices),
             )
-        if is_ours:
-            replicas.write_back()
+        if ours:
+            ours.write_back()
         return outputs
 
     def gather(self, outputs: Any, output_device: Device) -> Any:
@@ -150,7 +150,7 @@ class DataParallel(nn.DataParallel[M]):
         return gather_outputs(list(outputs), _as_output_device(output_device), self.dim)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(_TRANSIENT)
+        return {**super().__getstate__(), **dict.fromkeys(_TRANSIENT)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -185,4 +185,4 @@ def _keep_until_backward(replicas: Replicas, output: Any) -> None:
     """Checkpointing may call a part of a replica again, which refers to the rest only weakly."""
     for tensor in containers.tensors_in(output):
         if tensor.grad_fn is not None:
-            tensor.grad_fn.metadata["gpucomm.replicas"] = replicas
+            tensor.grad_fn.metadata["gpucomm.replicas"] = replicas  # type: ignore[index]

@@ -31,7 +31,7 @@ def patch() -> Patch:
     Other subclasses of it are left as they are.
     """
     # Python cannot take a __new__ away again, so it stays, and does nothing without a patch.
-    nn.DataParallel.__new__ = staticmethod(_new)  # type: ignore[assignment]
+    nn.DataParallel.__new__ = staticmethod(_new)  # type: ignore[method-assign]
     handle = Patch()
     _in_force.add(handle)
     return handle

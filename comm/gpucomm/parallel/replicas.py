@@ -1,6 +1,7 @@
 """Building a module's replicas for one step."""
 
 import functools
+import gc
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,18 @@ class Replicas(list[Any]):
     """The root module of each replica, with what is known of the model behind them."""
 
     def __init__(self, module: nn.Module, devices: list[torch.device]) -> None:
+        # These thousands of objects die by reference count within the step. Collections while they
+        # are made would only promote them, and so bring on full collections of the whole heap.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._build_ranks(module, devices)
+        finally:
+            if was_collecting:
+                gc.enable()
+        super().__init__(rank.modules[-1] for rank in self._ranks)
+
+    def _build_ranks(self, module: nn.Module, devices: list[torch.device]) -> None:
         self.classes: set[type[nn.Module]] = set()
         self._blueprint = blueprint = _C.Blueprint(
             module, functools.partial(_classify, self.classes)
@@ -42,7 +55,6 @@ class Replicas(list[Any]):
             _build(blueprint, rebinder, builders, Rank(number, device, tensors, [], {}))
             for number, (device, tensors) in enumerate(zip(devices, by_rank, strict=True))
         ]
-        super().__init__(rank.modules[-1] for rank in self._ranks)
 
     def write_back(self) -> None:
         write_back(self._blueprint, self._ranks)

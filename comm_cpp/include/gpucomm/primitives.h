@@ -25,7 +25,7 @@ using Devices = at::ArrayRef<at::Device>;
 /// Where a result goes. `std::nullopt` is the CPU.
 using Destination = std::optional<at::Device>;
 
-inline constexpr int64_t kDefaultBufferSize = int64_t{16} << 20;
+inline constexpr int64_t kDefaultBufferSize = int64_t{25} << 20;
 
 /// Returns `tensor` on each of `devices`. Unless a gradient is being recorded, the first rank on
 /// the tensor's own device gets the tensor itself.

@@ -47,7 +47,11 @@ Streams reduce_streams(Devices devices) {
   return streams;
 }
 
-// In: a summed buffer and its mask. Out: the gradient of each source.
+// After a buffer and its mask comes one edge for each slot, for gradients that a buffer does not
+// suit.
+constexpr size_t kFirstDirectEdge = 2;
+
+// In: a summed buffer, its mask and the direct gradients. Out: the gradient of each source.
 class Deliver : public Node {
  public:
   Deliver(SharedBucket bucket, edge_list sources)
@@ -57,12 +61,14 @@ class Deliver : public Node {
 
  private:
   Tensors apply(Tensors&& inputs) override {
-    Tensors gradients(bucket_->slots.size());
+    Tensors gradients(std::make_move_iterator(inputs.begin() + kFirstDirectEdge),
+                      std::make_move_iterator(inputs.end()));
     if (inputs[0].defined()) {
       const float* used = inputs[1].const_data_ptr<float>();
       for (size_t i = 0; i < gradients.size(); ++i) {
         if (used[i] != 0) {
-          gradients[i] = bucket_->slots[i].view_in(inputs[0]);
+          auto summed = bucket_->slots[i].view_in(inputs[0]);
+          gradients[i] = gradients[i].defined() ? summed.add(gradients[i]) : std::move(summed);
         }
       }
     }
@@ -116,8 +122,8 @@ class Reduce : public Node {
   const bool is_passing_ = transports::PassingDeviceSet::is_active();
 };
 
-// In: the gradients of one rank's copies. Out: a buffer and its mask for Reduce, and then an edge
-// straight to each source, for the gradients that a buffer does not suit.
+// In: the gradients of one rank's copies. Out: a buffer and its mask for Reduce, and the direct
+// gradients for Deliver.
 class Pack : public Node {
  public:
   Pack(SharedBucket bucket, at::Device root, edge_list edges)
@@ -126,8 +132,6 @@ class Pack : public Node {
   std::string name() const override { return "gpucomm::Pack"; }
 
  private:
-  static constexpr size_t kFirstDirectEdge = 2;
-
   // A buffer is not differentiable, and is not worth sending mostly empty. Reentrant checkpointing
   // would otherwise send a whole one for every segment.
   bool buffer_suits(const Tensors& gradients) const {
@@ -184,8 +188,12 @@ void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensor
     to_sources.push_back(torch::autograd::impl::gradient_edge(sources[slot.index]));
   }
 
-  const auto deliver = make_node<Deliver>(bucket, to_sources);
+  const auto deliver = make_node<Deliver>(bucket, std::move(to_sources));
   const auto reduce = make_node<Reduce>(root, expect_buffer(deliver, *bucket, root));
+  edge_list direct;
+  for (const auto& slot : bucket->slots) {
+    direct.emplace_back(deliver, deliver->add_input_metadata(sources[slot.index]));
+  }
   for (const auto& rank : copies) {
     const auto device = rank[first].device();
     edge_list edges;
@@ -194,7 +202,7 @@ void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensor
       const c10::MultiStreamGuard guard(reduce_streams(device));
       edges = expect_buffer(reduce, *bucket, device);
     }
-    edges.insert(edges.end(), to_sources.begin(), to_sources.end());
+    edges.insert(edges.end(), direct.begin(), direct.end());
     const auto pack = make_node<Pack>(bucket, root, std::move(edges));
     for (const auto& slot : bucket->slots) {
       attach(rank[slot.index], pack);
