@@ -1,19 +1,29 @@
-"""Single-process multi-GPU communication, and a faster DataParallel, for PyTorch."""
+"""Single-process multi-GPU communication, and a faster DataParallel, for PyTorch.
 
-from gpucomm import compat
-from gpucomm.parallel.data_parallel import DataParallel
-from gpucomm.parallel.markers import Split, Whole
-from gpucomm.parallel.patching import patch
-from gpucomm.parallel.sync_batch_norm import SyncBatchNorm
-from gpucomm.primitives import (
-    broadcast,
-    broadcast_coalesced,
-    explain_route,
-    gather,
-    reduce_add,
-    reduce_add_coalesced,
-    scatter,
-)
+Unless torch is loaded already, names are imported on first use: torch takes seconds to load, and
+neither `gpucomm --help` nor `cmake_prefix_path` needs it.
+"""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpucomm import compat
+    from gpucomm.parallel.data_parallel import DataParallel
+    from gpucomm.parallel.markers import Split, Whole
+    from gpucomm.parallel.patching import patch
+    from gpucomm.parallel.sync_batch_norm import SyncBatchNorm
+    from gpucomm.primitives import (
+        broadcast,
+        broadcast_coalesced,
+        explain_route,
+        gather,
+        reduce_add,
+        reduce_add_coalesced,
+        scatter,
+    )
 
 __all__ = [
     "DataParallel",
@@ -22,6 +32,7 @@ __all__ = [
     "Whole",
     "broadcast",
     "broadcast_coalesced",
+    "cmake_prefix_path",
     "compat",
     "explain_route",
     "gather",
@@ -30,3 +41,42 @@ __all__ = [
     "reduce_add_coalesced",
     "scatter",
 ]
+
+cmake_prefix_path = str(Path(__file__).resolve().parent / "cmake")
+
+_SUBMODULES = ("compat",)
+_NAMES_BY_MODULE = {
+    "parallel.data_parallel": ("DataParallel",),
+    "parallel.markers": ("Split", "Whole"),
+    "parallel.patching": ("patch",),
+    "parallel.sync_batch_norm": ("SyncBatchNorm",),
+    "primitives": (
+        "broadcast",
+        "broadcast_coalesced",
+        "explain_route",
+        "gather",
+        "reduce_add",
+        "reduce_add_coalesced",
+        "scatter",
+    ),
+}
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
+
+    # A program may reach the ops through `torch.ops.gpucomm` alone, as an exported one does.
+    if "torch" in sys.modules:
+        for _module in _NAMES_BY_MODULE:
+            importlib.import_module(f"{__name__}.{_module}")

@@ -1,0 +1,34 @@
+"""The package loads lazily, and behaves as if it did not."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpucomm
+from machine import run_python
+
+
+def test_importing_loads_no_torch():
+    program = "import sys, gpucomm; print(gpucomm.cmake_prefix_path, 'torch' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.strip() == f"{Path(gpucomm.__file__).resolve().parent / 'cmake'} False"
+
+
+def test_every_public_name_is_listed_and_importable():
+    imported = {}
+    exec("from gpucomm import *", imported)
+    assert set(imported) - {"__builtins__"} == set(gpucomm.__all__)
+    assert [name for name in dir(gpucomm) if not name.startswith("_")] == sorted(gpucomm.__all__)
+    lazy = {name for names in gpucomm._NAMES_BY_MODULE.values() for name in names}
+    assert lazy | {*gpucomm._SUBMODULES, "cmake_prefix_path"} == set(gpucomm.__all__)
+
+
+def test_an_unknown_name():
+    with pytest.raises(AttributeError, match="'gpucomm' has no attribute 'brodcast'"):
+        gpucomm.brodcast  # noqa: B018
+
+
+def test_importing_after_torch_registers_the_ops():
+    assert run_python("print(torch.ops.gpucomm.broadcast_)") == "gpucomm.broadcast_"
