@@ -16,6 +16,8 @@ Device = int | str | torch.device
 CPU = torch.device("cpu")
 # torch.device keeps its index in one byte, and lets a larger one wrap around.
 _LARGEST_INDEX = 127
+# As torch.distributed.ReduceOp spells them.
+_REDUCTION_SYNONYMS = {"avg": "mean", "product": "prod"}
 
 
 def as_int(value: Any, name: str) -> int:
@@ -64,6 +66,19 @@ def as_list(values: Any, name: str, convert: Callable[[Any, str], T]) -> list[T]
     except (TypeError, ValueError):
         pass  # naming every item would cost more than converting it, so that waits for a failure
     return [convert(item, f"{name}[{i}]") for i, item in enumerate(items)]
+
+
+def as_reduction(value: Any) -> str:
+    """The core checks that the name is one of its five."""
+    name = value if isinstance(value, str) else getattr(getattr(value, "op", value), "name", None)
+    if not isinstance(name, str):
+        raise TypeError(f'gpucomm: op is {value!r}, but must be a name such as "sum"')
+    name = name.strip().lower()
+    return _REDUCTION_SYNONYMS.get(name, name)
+
+
+def as_ints(values: Any, name: str) -> list[int]:
+    return as_list(values, name, as_int)
 
 
 def as_tensors(values: Any, name: str) -> list[Tensor]:

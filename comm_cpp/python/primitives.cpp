@@ -1,7 +1,7 @@
-#include <gpucomm/primitives.h>
+#include <gpucomm/collectives.h>
 
-#include "../src/all_reduce.h"
 #include "../src/checks.h"
+#include "../src/reduction.h"
 #include "../src/transports/transport.h"
 #include "bindings.h"
 
@@ -69,7 +69,32 @@ void bind_primitives(py::module_& module) {
     }
     return reduce_add_coalesced(inputs, or_default(destination, one_of_each_rank), buffer_size);
   });
-  def("all_reduce", [](const Tensors& tensors) { return all_reduce(tensors); });
+
+  module.def("all_reduce",
+             torch::wrap_pybind_function_no_gil([](const Tensors& tensors, std::string_view op) {
+               return all_reduce(tensors, reduction_named(op));
+             }),
+             py::arg("tensors"), py::arg("op") = "sum");
+  def("all_reduce_out", [](const Tensors& tensors, const Tensors& out, std::string_view op) {
+    all_reduce_out(tensors, out, reduction_named(op));
+  });
+  def("all_gather_into_tensor",
+      [](const Tensors& tensors) { return all_gather_into_tensor(tensors); });
+  def("all_gather_into_tensor_out",
+      [](const Tensors& tensors, const Tensors& out) { all_gather_into_tensor_out(tensors, out); });
+  def("reduce_scatter", [](const Tensors& tensors, std::string_view op) {
+    return reduce_scatter(tensors, reduction_named(op));
+  });
+  def("reduce_scatter_out", [](const Tensors& tensors, const Tensors& out, std::string_view op) {
+    reduce_scatter_out(tensors, out, reduction_named(op));
+  });
+  def("all_to_all_single", [](const Tensors& tensors, const std::optional<SplitSizes>& splits) {
+    return all_to_all_single(tensors, splits);
+  });
+  def("all_to_all_single_out",
+      [](const Tensors& tensors, const Tensors& out, const std::optional<SplitSizes>& splits) {
+        all_to_all_single_out(tensors, out, splits);
+      });
 
   module.def("chunk_sizes", chunk_sizes);
   module.def("check_device", [](at::Device device, const char* name) {

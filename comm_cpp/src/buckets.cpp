@@ -93,7 +93,7 @@ std::vector<Bucket> plan_buckets(at::TensorList tensors, int64_t limit) {
 
 bool fits_in_bucket(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor.key_set().has(c10::DispatchKey::Python);
+         !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
 }  // namespace gpucomm

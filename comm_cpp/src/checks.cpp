@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "layout.h"
+#include "reduction.h"
 #include "streams.h"
 
 namespace gpucomm {
@@ -58,13 +59,33 @@ std::vector<at::Device> Check::devices(Devices devices, Name name) const {
   return checked;
 }
 
-at::Device Check::destination(Destination destination) const {
-  return device(destination.value_or(at::kCPU), {"destination"});
+at::Device Check::target(at::Device requested, Name name, const at::Tensor& source) const {
+  const bool is_meta = source.defined() && source.is_meta();
+  if (is_meta && (requested.is_meta() || requested.is_cuda())) {
+    return at::kMeta;  // the GPU need not exist
+  }
+  const auto checked = device(requested, name);
+  return is_meta ? at::kMeta : checked;
+}
+
+std::vector<at::Device> Check::targets(Devices requested, const at::Tensor& source) const {
+  if (requested.empty() || !source.defined() || !source.is_meta()) {
+    return devices(requested);
+  }
+  std::vector<at::Device> checked;
+  for (size_t i = 0; i < requested.size(); ++i) {
+    checked.push_back(target(requested[i], Name{"devices"}[i], source));
+  }
+  return checked;
+}
+
+at::Device Check::destination(Destination destination, const at::Tensor& source) const {
+  return target(destination.value_or(at::kCPU), {"destination"}, source);
 }
 
 void Check::tensor(const at::Tensor& tensor, Name name) const {
   that(tensor.defined(), name, " is undefined, but must be a tensor");
-  that(tensor.is_cpu() || tensor.is_cuda(), name, " is on ", tensor.device(),
+  that(tensor.is_cpu() || tensor.is_cuda() || tensor.is_meta(), name, " is on ", tensor.device(),
        ", but only cpu and cuda devices are supported");
   that(tensor.layout() == at::kStrided || tensor.is_sparse(), name, " has layout ", tensor.layout(),
        ", but only strided and sparse COO tensors are supported");
@@ -89,6 +110,16 @@ void Check::on_one_device(at::TensorList tensors, Name name) const {
   }
 }
 
+bool Check::have_values(at::TensorList inputs, at::TensorList out) const {
+  for (const auto tensors : {inputs, out}) {
+    for (const auto& tensor : tensors) {
+      that(tensor.is_meta() == inputs[0].is_meta(), "one tensor is on ", inputs[0].device(),
+           " and another on ", tensor.device(), ", but all must be on meta, or none");
+    }
+  }
+  return !inputs[0].is_meta();
+}
+
 int64_t Check::dim(int64_t dim, const at::Tensor& tensor, Name name) const {
   const int64_t dims = tensor.dim();
   that(dims > 0, name, " is 0-dimensional, but must have the dimension dim=", dim);
@@ -96,6 +127,38 @@ int64_t Check::dim(int64_t dim, const at::Tensor& tensor, Name name) const {
                     ", but must be from ", -dims, " to ", dims - 1, " as ", name, " has shape ",
                     tensor.sizes());
   return dim < 0 ? dim + dims : dim;
+}
+
+int64_t Check::pieces(at::TensorList pieces, int64_t along) const {
+  const Name name{"tensors"};
+  tensors(pieces, name);
+  along = dim(along, pieces[0], name[0]);
+  all_alike(pieces, name, pieces[0], name[0], along);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    same_layout(pieces[i], name[i], pieces[0].is_sparse());
+  }
+  sparse_dims_agree(pieces, name);
+  return along;
+}
+
+void Check::terms(at::TensorList terms, Name name, Reduction op) const {
+  tensors(terms, name);
+  all_alike(terms, name, terms[0], name[0]);
+  reducible(terms[0], name[0], op);
+  sparse_dims_agree(terms, name);
+}
+
+void Check::split(at::IntArrayRef sizes, Name name, size_t ranks, const at::Tensor& whole,
+                  Name whole_name, int64_t dim) const {
+  that(sizes.size() == ranks, name, " is ", sizes, ", but must have one entry for each of the ",
+       ranks, " devices");
+  int64_t left = whole.size(dim);
+  for (const int64_t size : sizes) {
+    that(size >= 0, name, " is ", sizes, ", but no entry may be negative");
+    left = left < size ? -1 : left - size;
+  }
+  that(left == 0, name, " is ", sizes, ", but must add up to ", whole.size(dim), ", the size of ",
+       whole_name, " along dim ", dim);
 }
 
 void Check::alike(const at::Tensor& tensor, Name name, const at::Tensor& model, Name model_name,
@@ -143,12 +206,16 @@ void Check::sparse_dims_agree(at::TensorList tensors, Name name) const {
   }
 }
 
-void Check::summable(const at::Tensor& tensor, Name name) const {
+void Check::reducible(const at::Tensor& tensor, Name name, Reduction op) const {
   const auto dtype = tensor.scalar_type();
   const bool is_number = at::isIntegralType(dtype, /*includeBool=*/true) ||
                          at::isFloatingType(dtype) || at::isComplexType(dtype);
   that(is_number && dtype != at::kFloat4_e2m1fn_x2, name, " has dtype ", DtypeOf{tensor},
        ", which can be sent but not summed");
+  that(op != Reduction::kMean || !at::isIntegralType(dtype, /*includeBool=*/true), name,
+       " has dtype ", DtypeOf{tensor}, ", but op 'mean' needs a floating or complex one");
+  that((op != Reduction::kMin && op != Reduction::kMax) || !at::isComplexType(dtype), name,
+       " has dtype ", DtypeOf{tensor}, ", but op '", name_of(op), "' needs a real one");
 }
 
 void Check::same_layout(const at::Tensor& tensor, Name name, bool sparse) const {
@@ -180,9 +247,10 @@ void Check::apart(const at::Tensor& out, Name name, const at::Tensor& input,
   if (out.is_sparse() || input.is_sparse() || !out.is_alias_of(input)) {
     return;
   }
-  const auto overlap = at::get_overlap_status(out, input);
+  const auto overlap =
+      is_same_view(out, input) ? at::MemOverlapStatus::Full : at::get_overlap_status(out, input);
   that(overlap == at::MemOverlapStatus::No || overlap == at::MemOverlapStatus::TooHard ||
-           out.numel() == 0,
+           out.numel() == 0 || input.numel() == 0,
        name, " overlaps ", input_name, " in memory, but must be apart from it");
 }
 
@@ -194,13 +262,24 @@ void Check::no_gradient(at::TensorList tensors) const {
   }
 }
 
-void Check::out_list(at::TensorList out, const at::Tensor& input) const {
+void Check::out_list(at::TensorList out, at::TensorList inputs) const {
   tensors(out, {"out"});
+  const bool sparse = std::ranges::all_of(inputs, &at::Tensor::is_sparse);
   for (size_t i = 0; i < out.size(); ++i) {
-    same_layout(out[i], Name{"out"}[i], input.is_sparse());
+    same_layout(out[i], Name{"out"}[i], sparse);
   }
-  no_gradient(input);
+  no_gradient(inputs);
   no_gradient(out);
+}
+
+void Check::one_for_each_rank(at::TensorList out, at::TensorList tensors) const {
+  that(out.size() == tensors.size(), "out has ", out.size(),
+       " tensors, but must have one for each of the ", tensors.size(), " ranks");
+  for (size_t rank = 0; rank < out.size(); ++rank) {
+    tensor(out[rank], Name{"out"}[rank]);
+    that(out[rank].device() == tensors[rank].device(), Name{"out"}[rank], " is on ",
+         out[rank].device(), ", but must be on its rank's device, ", tensors[rank].device());
+  }
 }
 
 void Check::buffer_size(int64_t bytes) const {

@@ -1,7 +1,7 @@
 // Argument checks. Each error names the call, the argument, its value and the rule.
 #pragma once
 
-#include <gpucomm/primitives.h>
+#include <gpucomm/collectives.h>
 
 #include <ostream>
 
@@ -29,7 +29,9 @@ class Check {
   // These return devices in one spelling: the CPU with no index, and a GPU with one.
   at::Device device(at::Device device, Name name) const;
   std::vector<at::Device> devices(Devices devices, Name name = {"devices"}) const;
-  at::Device destination(Destination destination) const;
+  // Where results that come from `source` go. Those of a meta tensor stay on the meta device.
+  std::vector<at::Device> targets(Devices devices, const at::Tensor& source) const;
+  at::Device destination(Destination destination, const at::Tensor& source) const;
 
   // A tensor of a device type and layout that can be sent.
   void tensor(const at::Tensor& tensor, Name name) const;
@@ -38,8 +40,18 @@ class Check {
   // Any number of such tensors, on one device.
   void on_one_device(at::TensorList tensors, Name name) const;
 
+  // Whether there are values to send, as opposed to meta tensors only. A mixture is refused.
+  bool have_values(at::TensorList inputs, at::TensorList out) const;
+
   // Returns `dim`, counted from the front.
   int64_t dim(int64_t dim, const at::Tensor& tensor, Name name) const;
+  // The argument `tensors` can be concatenated along `dim`, which is returned as above.
+  int64_t pieces(at::TensorList tensors, int64_t dim) const;
+  // These can be combined element by element.
+  void terms(at::TensorList terms, Name name, Reduction op = Reduction::kSum) const;
+  // `sizes` cut `whole` along `dim` into one piece for each rank.
+  void split(at::IntArrayRef sizes, Name name, size_t ranks, const at::Tensor& whole,
+             Name whole_name, int64_t dim) const;
 
   // Equal dtypes, and equal shapes apart from `free_dim`.
   void alike(const at::Tensor& tensor, Name name, const at::Tensor& model, Name model_name,
@@ -51,7 +63,7 @@ class Check {
                                  Name whole_name, int64_t dim) const;
   // The sparse tensors among these have equally many sparse dimensions.
   void sparse_dims_agree(at::TensorList tensors, Name name) const;
-  void summable(const at::Tensor& tensor, Name name) const;
+  void reducible(const at::Tensor& tensor, Name name, Reduction op = Reduction::kSum) const;
   void same_layout(const at::Tensor& tensor, Name name, bool sparse) const;
 
   // Each element of `out` can be written, once.
@@ -61,12 +73,16 @@ class Check {
   // Writing `out` is not known to change `input`.
   void apart(const at::Tensor& out, Name name, const at::Tensor& input, Name input_name) const;
   void no_gradient(at::TensorList tensors) const;
-  // The `out` list of a call with one input.
-  void out_list(at::TensorList out, const at::Tensor& input) const;
+  // The `out` list of a call, which is sparse if all its inputs are.
+  void out_list(at::TensorList out, at::TensorList inputs) const;
+  // `out[i]` is on the device of `tensors[i]`.
+  void one_for_each_rank(at::TensorList out, at::TensorList tensors) const;
 
   void buffer_size(int64_t bytes) const;
 
  private:
+  at::Device target(at::Device device, Name name, const at::Tensor& source) const;
+
   const char* call_;
 };
 

@@ -37,8 +37,7 @@ Tensors broadcast_alone(const at::Tensor& tensor, Devices devices) {
 
 // The gradient of each of the sums goes to every rank. Returns them rank by rank.
 Tensors broadcast_gradients(const Tensors& gradients, Devices ranks, int64_t buffer_size) {
-  Tensors defined;
-  std::ranges::copy_if(gradients, std::back_inserter(defined), &at::Tensor::defined);
+  const auto defined = autograd::defined_among(gradients);
   Tensors result;
   for (const auto& copies : broadcast_coalesced(defined, ranks, buffer_size)) {
     auto copy = copies.begin();
@@ -58,7 +57,7 @@ void check_terms_by_rank(const Check& check, at::ArrayRef<Tensors> inputs) {
     check.on_one_device(inputs[rank], name[rank]);
     for (size_t i = 0; i < inputs[0].size(); ++i) {
       check.alike(inputs[rank][i], name[rank][i], inputs[0][i], name[0][i]);
-      check.summable(inputs[rank][i], name[rank][i]);
+      check.reducible(inputs[rank][i], name[rank][i]);
     }
   }
 }
@@ -125,7 +124,8 @@ std::vector<Tensors> broadcast_coalesced(at::TensorList tensors, Devices devices
   const Check check("broadcast_coalesced");
   check.on_one_device(tensors, {"tensors"});
   check.buffer_size(buffer_size);
-  return broadcast_in_buckets(tensors, check.devices(devices), buffer_size, Sharing::kUntracked);
+  const auto targets = check.targets(devices, tensors.empty() ? at::Tensor() : tensors[0]);
+  return broadcast_in_buckets(tensors, targets, buffer_size, Sharing::kUntracked);
 }
 
 Tensors reduce_add_coalesced(at::ArrayRef<Tensors> inputs, Destination destination,
@@ -133,7 +133,8 @@ Tensors reduce_add_coalesced(at::ArrayRef<Tensors> inputs, Destination destinati
   const Check check("reduce_add_coalesced");
   check_terms_by_rank(check, inputs);
   check.buffer_size(buffer_size);
-  const auto device = check.destination(destination);
+  const auto device =
+      check.destination(destination, inputs[0].empty() ? at::Tensor() : inputs[0][0]);
 
   Tensors totals(inputs[0].size());
   std::vector<size_t> positions;  // of the sums whose terms all fit in buckets

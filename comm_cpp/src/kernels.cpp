@@ -5,6 +5,7 @@
 #include "buckets.h"
 #include "checks.h"
 #include "layout.h"
+#include "reduction.h"
 #include "streams.h"
 #include "transports/transport.h"
 
@@ -12,21 +13,6 @@ namespace gpucomm::kernels {
 namespace {
 
 void hold(at::TensorList tensors) { std::ranges::for_each(tensors, hold_for_current_stream); }
-
-// Whether one of `out` may write an input's memory, other than element for element. The checks
-// refuse an overlap that is certain; one between strided views is too costly to decide.
-bool may_be_overwritten(const at::Tensor& input, at::TensorList out) {
-  return std::ranges::any_of(out, [&](const at::Tensor& target) {
-    return target.is_alias_of(input) && !is_same_view(target, input) &&
-           !(target.is_non_overlapping_and_dense() && input.is_non_overlapping_and_dense());
-  });
-}
-
-at::Tensor safe_from(const at::Tensor& input, at::TensorList out) {
-  return may_be_overwritten(input, out) ? input.clone() : input;
-}
-
-void finish(at::ArrayRef<Landing> landings) { std::ranges::for_each(landings, &Landing::finish); }
 
 // Copies each of `sources` to the target of the same position.
 void move(at::TensorList sources, at::TensorList targets) {
@@ -43,47 +29,6 @@ void move(at::TensorList sources, at::TensorList targets) {
     transfers.push_back({safe_from(sources[i], targets).resolve_conj().resolve_neg(), target});
   }
   transports::move(transfers);
-  finish(landings);
-}
-
-// Types that NCCL cannot add are summed in a wider one, and rounded once.
-at::ScalarType accumulation_type(at::ScalarType dtype) {
-  if (at::isFloat8Type(dtype)) {
-    return at::kFloat;
-  }
-  return dtype == at::kShort || dtype == at::kUInt16 ? at::kInt : dtype;
-}
-
-// A basic type whose addition gives the same bits.
-at::ScalarType addition_type(at::ScalarType dtype) {
-  if (dtype == at::kUInt32) {
-    return at::kInt;
-  }
-  return dtype == at::kUInt64 ? at::kLong : c10::toRealValueType(dtype);
-}
-
-// Calls `add` with flat inputs and flat outputs of one basic type and one order of elements.
-template <typename Add>
-void sum(at::TensorList inputs, at::TensorList out, Add add) {
-  if (out[0].numel() == 0) {
-    return;
-  }
-  hold(inputs);
-  hold(out);
-  const auto strides = dense_strides(inputs[0]);
-  const auto wide = accumulation_type(out[0].scalar_type());
-  Tensors terms;
-  for (const auto& input : inputs) {
-    terms.push_back(
-        as_flat(stored_as(safe_from(input, out).to(wide), strides), addition_type(wide)));
-  }
-  Tensors totals;
-  std::vector<Landing> landings;
-  for (const auto& target : out) {
-    const auto& buffer = landings.emplace_back(target, strides, wide).buffer();
-    totals.push_back(as_flat(buffer, addition_type(wide)));
-  }
-  add(terms, totals);
   finish(landings);
 }
 
@@ -109,6 +54,16 @@ Tensors checked_parts(const Check& check, const at::Tensor& whole, Name whole_na
 
 }  // namespace
 
+bool begin(const Check& check, at::TensorList inputs, at::TensorList out) {
+  const auto is_empty = [](const at::Tensor& tensor) { return tensor.numel() == 0; };
+  if (!check.have_values(inputs, out) || std::ranges::all_of(out, is_empty)) {
+    return false;
+  }
+  hold(inputs);
+  hold(out);
+  return true;
+}
+
 void broadcast_(const at::Tensor& tensor, at::TensorList out) {
   const Check check("broadcast");
   check.all_alike(out, {"out"}, tensor, {"tensor"});
@@ -116,11 +71,9 @@ void broadcast_(const at::Tensor& tensor, at::TensorList out) {
   for (size_t i = 0; i < out.size(); ++i) {
     check_apart_or_same(check, out[i], Name{"out"}[i], tensor, {"tensor"});
   }
-  if (tensor.numel() == 0) {
+  if (!begin(check, tensor, out)) {
     return;
   }
-  hold(tensor);
-  hold(out);
   const auto strides = dense_strides(tensor);
   const auto source = as_flat(stored_as(safe_from(tensor, out), strides));
   Tensors targets;
@@ -138,43 +91,36 @@ void scatter_(const at::Tensor& tensor, at::TensorList out, int64_t dim) {
   const Check check("scatter");
   const auto parts = checked_parts(check, tensor, {"tensor"}, out, {"out"}, dim);
   check.all_writable(out, {"out"}, parts);
-  hold(tensor);
-  hold(out);
-  move(parts, out);
+  if (begin(check, tensor, out)) {
+    move(parts, out);
+  }
 }
 
 void gather_(at::TensorList tensors, const at::Tensor& out, int64_t dim) {
   const Check check("gather");
+  check.tensors(tensors, {"tensors"});
   const auto parts = checked_parts(check, out, {"out"}, tensors, {"tensors"}, dim);
   check.writable(out, {"out"});
-  hold(tensors);
-  hold(out);
-  move(tensors, parts);
+  if (begin(check, tensors, out)) {
+    move(tensors, parts);
+  }
 }
 
 void reduce_add_(at::TensorList inputs, const at::Tensor& out) {
   const Check check("reduce_add");
   check.tensors(inputs, {"inputs"});
   check.all_alike(inputs, {"inputs"}, out, {"out"});
-  check.summable(out, {"inputs", 0});
+  check.reducible(out, {"inputs", 0});
   check.writable(out, {"out"});
   for (size_t i = 0; i < inputs.size(); ++i) {
     check_apart_or_same(check, out, {"out"}, inputs[i], Name{"inputs"}[i]);
   }
-  sum(inputs, out, [](const Tensors& terms, const Tensors& totals) {
-    transports::reduce_add(terms, totals[0]);
-  });
-}
-
-void all_reduce_(at::TensorList tensors, at::TensorList out) {
-  const Check check("all_reduce");
-  check.tensors(tensors, {"tensors"});
-  check.that(devices_of(out) == devices_of(tensors), "out must be on the devices of tensors");
-  check.all_alike(tensors, {"tensors"}, tensors[0], {"tensors", 0});
-  check.all_alike(out, {"out"}, tensors[0], {"tensors", 0});
-  check.summable(tensors[0], {"tensors", 0});
-  check.all_writable(out, {"out"});
-  sum(tensors, out, transports::all_reduce);
+  if (!begin(check, inputs, out)) {
+    return;
+  }
+  const FlatReduction flat(inputs, out, Reduction::kSum, dense_strides(inputs[0]));
+  transports::reduce(flat.terms, flat.totals[0], flat.op);
+  flat.finish();
 }
 
 Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devices,

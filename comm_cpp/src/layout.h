@@ -8,6 +8,14 @@ namespace gpucomm {
 // The strides of a gapless copy that keeps the tensor's order of dimensions.
 at::DimVector dense_strides(const at::Tensor& tensor);
 
+// The same with dim 0 outermost, so that they suit any number of rows.
+at::DimVector strides_by_rows(const at::Tensor& tensor);
+
+// The format of a concatenation, as `at::cat` chooses it.
+at::MemoryFormat common_format(at::TensorList tensors);
+
+std::vector<int64_t> sizes_along(at::TensorList tensors, int64_t dim);
+
 // Whether the tensor's bytes are exactly its values, laid out with these dense strides.
 bool is_stored_as(const at::Tensor& tensor, at::IntArrayRef strides);
 
@@ -15,6 +23,12 @@ bool is_stored_as(const at::Tensor& tensor, at::IntArrayRef strides);
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 
 at::Tensor empty_like_on(const at::Tensor& tensor, at::Device device);
+// The same for a piece of the tensor, of `size` along `dim`.
+at::Tensor empty_piece_on(const at::Tensor& tensor, int64_t dim, int64_t size, at::Device device);
+
+// The input, or a copy if one of `out` may write its memory other than element for element. The
+// checks refuse an overlap that is certain; one between strided views is too costly to decide.
+at::Tensor safe_from(const at::Tensor& input, at::TensorList out);
 
 // The tensor itself if it is stored with these strides, or else a copy that is.
 at::Tensor stored_as(const at::Tensor& tensor, at::IntArrayRef strides);
@@ -26,6 +40,9 @@ at::Tensor alias(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef 
 
 // A dense tensor's memory as one dimension, read as `dtype` if that is given.
 at::Tensor as_flat(const at::Tensor& dense, std::optional<at::ScalarType> dtype = std::nullopt);
+
+// Splits each flat tensor into `sizes`. Entry `[i][j]` is piece i of tensor j.
+std::vector<Tensors> split_each(at::TensorList flats, at::IntArrayRef sizes);
 
 // Dense memory to receive a result in: the target's own if that is laid out as required, or else
 // a temporary, which `finish` copies to the target.
@@ -41,5 +58,7 @@ class Landing {
   at::Tensor target_;
   at::Tensor buffer_;
 };
+
+void finish(at::ArrayRef<Landing> landings);
 
 }  // namespace gpucomm

@@ -82,7 +82,14 @@ TORCH_LIBRARY(gpucomm, library) {
                             "(Tensor[] tensors, Tensor(a!) out, int dim) -> ()");
   define<&kernels::reduce_add_>(library, "reduce_add_", "(Tensor[] inputs, Tensor(a!) out) -> ()");
   define<&kernels::all_reduce_>(library, "all_reduce_",
-                                "(Tensor[] tensors, Tensor(a!)[] out) -> ()");
+                                "(Tensor[] tensors, Tensor(a!)[] out, str op) -> ()");
+  define<&kernels::all_gather_into_tensor_>(library, "all_gather_into_tensor_",
+                                            "(Tensor[] tensors, Tensor(a!)[] out) -> ()");
+  define<&kernels::reduce_scatter_>(library, "reduce_scatter_",
+                                    "(Tensor[] tensors, Tensor(a!)[] out, str op) -> ()");
+  define<&kernels::all_to_all_single_>(
+      library, "all_to_all_single_",
+      "(Tensor[] tensors, Tensor(a!)[] out, SymInt[]? split_sizes) -> ()");
   define<&kernels::broadcast_coalesced>(
       library, "broadcast_coalesced",
       "(Tensor[] tensors, Device[] devices, int buffer_size) -> Tensor[]");
@@ -111,9 +118,26 @@ void reduce_add_(at::TensorList inputs, const at::Tensor& out) {
   op.call(inputs, out);
 }
 
-void all_reduce_(at::TensorList tensors, at::TensorList out) {
+void all_reduce_(at::TensorList tensors, at::TensorList out, std::string_view reduction) {
   static const auto op = find<decltype(all_reduce_)>("gpucomm::all_reduce_");
+  op.call(tensors, out, reduction);
+}
+
+void all_gather_into_tensor_(at::TensorList tensors, at::TensorList out) {
+  static const auto op =
+      find<decltype(all_gather_into_tensor_)>("gpucomm::all_gather_into_tensor_");
   op.call(tensors, out);
+}
+
+void reduce_scatter_(at::TensorList tensors, at::TensorList out, std::string_view reduction) {
+  static const auto op = find<decltype(reduce_scatter_)>("gpucomm::reduce_scatter_");
+  op.call(tensors, out, reduction);
+}
+
+void all_to_all_single_(at::TensorList tensors, at::TensorList out,
+                        at::OptionalIntArrayRef split_sizes) {
+  static const auto op = find<decltype(all_to_all_single_)>("gpucomm::all_to_all_single_");
+  op.call(tensors, out, split_sizes);
 }
 
 Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devices,

@@ -4,13 +4,19 @@
 
 #include <gpucomm/primitives.h>
 
+#include <string_view>
+
 namespace gpucomm::ops {
 
 void broadcast_(const at::Tensor& tensor, at::TensorList out);
 void scatter_(const at::Tensor& tensor, at::TensorList out, int64_t dim);
 void gather_(at::TensorList tensors, const at::Tensor& out, int64_t dim);
 void reduce_add_(at::TensorList inputs, const at::Tensor& out);
-void all_reduce_(at::TensorList tensors, at::TensorList out);
+void all_reduce_(at::TensorList tensors, at::TensorList out, std::string_view op);
+void all_gather_into_tensor_(at::TensorList tensors, at::TensorList out);
+void reduce_scatter_(at::TensorList tensors, at::TensorList out, std::string_view op);
+void all_to_all_single_(at::TensorList tensors, at::TensorList out,
+                        at::OptionalIntArrayRef split_sizes);
 
 // These allocate, since their results are views of their buffers. Lists over ranks are
 // concatenated: all of rank 0's tensors come first.

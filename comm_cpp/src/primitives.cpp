@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "all_reduce.h"
 #include "autograd/linear.h"
 #include "buckets.h"
 #include "checks.h"
@@ -15,46 +14,11 @@
 namespace gpucomm {
 namespace {
 
-bool is_sparse(const at::Tensor& tensor) { return tensor.is_sparse(); }
-
-Tensors defined_among(const Tensors& gradients) {
-  Tensors defined;
-  std::ranges::copy_if(gradients, std::back_inserter(defined), &at::Tensor::defined);
-  return defined;
-}
-
-void check_terms(const Check& check, at::TensorList inputs) {
-  check.tensors(inputs, {"inputs"});
-  check.all_alike(inputs, {"inputs"}, inputs[0], {"inputs", 0});
-  check.summable(inputs[0], {"inputs", 0});
-  check.sparse_dims_agree(inputs, {"inputs"});
-}
-
-// Returns `dim`, counted from the front.
-int64_t check_pieces(const Check& check, at::TensorList tensors, int64_t dim) {
-  check.tensors(tensors, {"tensors"});
-  dim = check.dim(dim, tensors[0], {"tensors", 0});
-  check.all_alike(tensors, {"tensors"}, tensors[0], {"tensors", 0}, dim);
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    check.same_layout(tensors[i], Name{"tensors"}[i], tensors[0].is_sparse());
-  }
-  check.sparse_dims_agree(tensors, {"tensors"});
-  return dim;
-}
-
 void check_out(const Check& check, const at::Tensor& out, at::TensorList inputs) {
   check.tensor(out, {"out"});
-  check.same_layout(out, {"out"}, std::ranges::all_of(inputs, is_sparse));
+  check.same_layout(out, {"out"}, std::ranges::all_of(inputs, &at::Tensor::is_sparse));
   check.no_gradient(inputs);
   check.no_gradient(out);
-}
-
-// As `at::cat` chooses it.
-at::MemoryFormat common_format(at::TensorList tensors) {
-  const auto format = tensors[0].suggest_memory_format();
-  const bool agree = std::ranges::all_of(
-      tensors, [&](const at::Tensor& tensor) { return tensor.suggest_memory_format() == format; });
-  return agree ? format : at::MemoryFormat::Contiguous;
 }
 
 }  // namespace
@@ -62,7 +26,7 @@ at::MemoryFormat common_format(at::TensorList tensors) {
 Tensors broadcast(const at::Tensor& tensor, Devices requested) {
   const Check check("broadcast");
   check.tensor(tensor, {"tensor"});
-  const auto devices = check.devices(requested);
+  const auto devices = check.targets(requested, tensor);
   const bool tracked = autograd::is_tracked(tensor);
   Tensors out;
   if (const BelowAutograd below; tensor.is_sparse()) {
@@ -78,7 +42,7 @@ Tensors broadcast(const at::Tensor& tensor, Devices requested) {
   if (tracked) {
     autograd::record("Broadcast", tensor, out,
                      [source = tensor.device()](const Tensors& gradients) {
-                       return Tensors{reduce_add(defined_among(gradients), source)};
+                       return Tensors{reduce_add(autograd::defined_among(gradients), source)};
                      });
   }
   return out;
@@ -100,8 +64,8 @@ void broadcast_out(const at::Tensor& tensor, at::TensorList out) {
 
 at::Tensor gather(at::TensorList tensors, int64_t dim, Destination destination) {
   const Check check("gather");
-  dim = check_pieces(check, tensors, dim);
-  const auto device = check.destination(destination);
+  dim = check.pieces(tensors, dim);
+  const auto device = check.destination(destination, tensors[0]);
   std::vector<int64_t> sizes;
   at::DimVector shape(tensors[0].sizes());
   shape[dim] = 0;
@@ -126,7 +90,7 @@ at::Tensor gather(at::TensorList tensors, int64_t dim, Destination destination) 
 
 void gather_out(at::TensorList tensors, const at::Tensor& out, int64_t dim) {
   const Check check("gather");
-  dim = check_pieces(check, tensors, dim);
+  dim = check.pieces(tensors, dim);
   check_out(check, out, tensors);
   if (!out.is_sparse()) {
     return ops::gather_(tensors, out, dim);
@@ -137,10 +101,10 @@ void gather_out(at::TensorList tensors, const at::Tensor& out, int64_t dim) {
 
 at::Tensor reduce_add(at::TensorList inputs, Destination destination) {
   const Check check("reduce_add");
-  check_terms(check, inputs);
-  const auto device = check.destination(destination);
+  check.terms(inputs, {"inputs"});
+  const auto device = check.destination(destination, inputs[0]);
   at::Tensor out;
-  if (const BelowAutograd below; std::ranges::any_of(inputs, is_sparse)) {
+  if (const BelowAutograd below; sparse::any(inputs)) {
     out = sparse::reduce_add(inputs, device);
   } else {
     out = empty_like_on(inputs[0], device);
@@ -157,36 +121,14 @@ at::Tensor reduce_add(at::TensorList inputs, Destination destination) {
 
 void reduce_add_out(at::TensorList inputs, const at::Tensor& out) {
   const Check check("reduce_add");
-  check_terms(check, inputs);
+  check.terms(inputs, {"inputs"});
   check_out(check, out, inputs);
-  if (std::ranges::none_of(inputs, is_sparse)) {
+  if (!sparse::any(inputs)) {
     return ops::reduce_add_(inputs, out);
   }
   check.alike(out, {"out"}, inputs[0], {"inputs", 0});
   check.writable(out, {"out"});
   out.copy_(reduce_add(inputs, out.device()));
-}
-
-Tensors all_reduce(at::TensorList tensors) {
-  Check("all_reduce").tensors(tensors, {"tensors"});
-  Tensors out;
-  {
-    const BelowAutograd below;
-    for (const auto& tensor : tensors) {
-      out.push_back(empty_like_on(tensors[0], tensor.device()));
-    }
-    ops::all_reduce_(tensors, out);
-  }
-  if (autograd::is_tracked(tensors)) {
-    autograd::record("AllReduce", tensors, out,
-                     [ranks = devices_of(out)](const Tensors& gradients) {
-                       const auto defined = defined_among(gradients);
-                       return defined.size() == ranks.size()
-                                  ? all_reduce(gradients)
-                                  : broadcast(reduce_add(defined, defined[0].device()), ranks);
-                     });
-  }
-  return out;
 }
 
 at::Device default_destination(at::TensorList inputs) {

@@ -1,4 +1,3 @@
-#include <ATen/ops/zeros.h>
 #include <gpucomm/primitives.h>
 
 #include <algorithm>
@@ -15,19 +14,6 @@ namespace gpucomm {
 namespace {
 
 using OptionalStreams = at::ArrayRef<std::optional<c10::Stream>>;
-
-void check_sizes(const Check& check, at::IntArrayRef sizes, size_t ranks, int64_t total,
-                 int64_t dim) {
-  check.that(sizes.size() == ranks, "chunk_sizes is ", sizes,
-             ", but must have one entry for each of the ", ranks, " devices");
-  int64_t left = total;
-  for (const int64_t size : sizes) {
-    check.that(size >= 0, "chunk_sizes is ", sizes, ", but no entry may be negative");
-    left = left < size ? -1 : left - size;
-  }
-  check.that(left == 0, "chunk_sizes is ", sizes, ", but must add up to ", total,
-             ", the size of tensor along dim ", dim);
-}
 
 // Runs `send` so that piece i is ready on `streams[i]`, or on its current stream if that is empty.
 template <typename Send>
@@ -76,31 +62,12 @@ Tensors scatter_dense(const at::Tensor& tensor, Devices devices, at::IntArrayRef
       out.push_back(source.narrow(dim, start, sizes[rank]));
     } else {
       const BelowAutograd below;
-      out.push_back(empty_like_on(tensor.narrow(dim, start, sizes[rank]), devices[rank]));
+      out.push_back(empty_piece_on(tensor, dim, sizes[rank], devices[rank]));
     }
   }
   const BelowAutograd below;
   ops::scatter_(tensor, out, dim);
   return out;
-}
-
-// Pieces that the loss does not depend on have no gradient, and count as zeros.
-at::Tensor gather_gradients(Tensors gradients, at::IntArrayRef sizes, int64_t dim,
-                            at::Device source) {
-  for (auto& gradient : gradients) {
-    if (gradient.defined() && gradient.is_sparse()) {
-      gradient = gradient.to_dense();
-    }
-  }
-  const at::Tensor model = *std::ranges::find_if(gradients, &at::Tensor::defined);
-  at::DimVector shape(model.sizes());
-  for (size_t rank = 0; rank < gradients.size(); ++rank) {
-    if (!gradients[rank].defined()) {
-      shape[dim] = sizes[rank];
-      gradients[rank] = at::zeros(shape, model.options().device(source));
-    }
-  }
-  return gather(gradients, dim, source);
 }
 
 }  // namespace
@@ -121,10 +88,10 @@ Tensors scatter(const at::Tensor& tensor, Devices requested, at::OptionalIntArra
                 int64_t dim, OptionalStreams streams) {
   const Check check("scatter");
   check.tensor(tensor, {"tensor"});
-  const auto devices = check.devices(requested);
+  const auto devices = check.targets(requested, tensor);
   dim = check.dim(dim, tensor, {"tensor"});
   if (chunk_sizes) {
-    check_sizes(check, *chunk_sizes, devices.size(), tensor.size(dim), dim);
+    check.split(*chunk_sizes, {"chunk_sizes"}, devices.size(), tensor, {"tensor"}, dim);
   }
   const auto sizes = chunk_sizes ? chunk_sizes->vec()
                                  : gpucomm::chunk_sizes(tensor.size(dim), std::ssize(devices));
@@ -138,10 +105,12 @@ Tensors scatter(const at::Tensor& tensor, Devices requested, at::OptionalIntArra
       out = scatter_dense(tensor, devices, sizes, dim, /*may_share=*/!tracked);
     }
     if (tracked) {
-      autograd::record("Scatter", tensor, out,
-                       [source = tensor.device(), sizes, dim](const Tensors& gradients) {
-                         return Tensors{gather_gradients(gradients, sizes, dim, source)};
-                       });
+      autograd::record(
+          "Scatter", tensor, out, [source = tensor.device(), sizes, dim](const Tensors& gradients) {
+            const std::vector<at::Device> zeros_on(sizes.size(), source);
+            return Tensors{
+                gather(autograd::materialized(gradients, sizes, dim, zeros_on), dim, source)};
+          });
     }
     return out;
   });

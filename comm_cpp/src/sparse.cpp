@@ -3,6 +3,9 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 
+#include <algorithm>
+
+#include "checks.h"
 #include "streams.h"
 
 namespace gpucomm::sparse {
@@ -30,6 +33,24 @@ Tensors copies_on(const at::Tensor& dense, Devices devices) {
 }
 
 }  // namespace
+
+bool any(at::TensorList tensors) { return std::ranges::any_of(tensors, &at::Tensor::is_sparse); }
+
+Tensors all_to_all(at::TensorList tensors, const SplitSizes& splits) {
+  const auto ranks = devices_of(tensors);
+  std::vector<Tensors> received(ranks.size());
+  for (size_t from = 0; from < ranks.size(); ++from) {
+    const auto pieces = gpucomm::scatter(tensors[from], ranks, splits[from]);
+    for (size_t to = 0; to < ranks.size(); ++to) {
+      received[to].push_back(pieces[to]);
+    }
+  }
+  Tensors out;
+  for (size_t to = 0; to < ranks.size(); ++to) {
+    out.push_back(gpucomm::gather(received[to], 0, ranks[to]));
+  }
+  return out;
+}
 
 Tensors broadcast(const at::Tensor& tensor, Devices devices) {
   const auto indices = copies_on(tensor._indices(), devices);

@@ -1,10 +1,16 @@
-// Sparse COO tensors travel as their indices and values. Nothing here records a gradient.
+// Sparse COO tensors travel as their indices and values.
 #pragma once
 
-#include <gpucomm/primitives.h>
+#include <gpucomm/collectives.h>
 
 namespace gpucomm::sparse {
 
+bool any(at::TensorList tensors);
+
+// Made of the public `scatter` and `gather`, which record its gradient.
+Tensors all_to_all(at::TensorList tensors, const SplitSizes& splits);
+
+// The rest record no gradient.
 Tensors broadcast(const at::Tensor& tensor, Devices devices);
 Tensors scatter(const at::Tensor& tensor, Devices devices, at::IntArrayRef sizes, int64_t dim);
 at::Tensor gather(at::TensorList tensors, int64_t dim, at::Device destination);

@@ -1,5 +1,7 @@
 #include "linear.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 
 #include "../checks.h"
@@ -62,6 +64,26 @@ void record(const char* name, at::TensorList inputs, at::TensorList outputs, Bac
       node->add_input_metadata(Node::undefined_input());
     }
   }
+}
+
+Tensors defined_among(const Tensors& gradients) {
+  Tensors defined;
+  std::ranges::copy_if(gradients, std::back_inserter(defined), &at::Tensor::defined);
+  return defined;
+}
+
+Tensors materialized(Tensors gradients, at::IntArrayRef sizes, int64_t dim, Devices devices) {
+  const at::Tensor model = *std::ranges::find_if(gradients, &at::Tensor::defined);
+  at::DimVector shape(model.sizes());
+  for (size_t rank = 0; rank < gradients.size(); ++rank) {
+    if (!gradients[rank].defined()) {
+      shape[dim] = sizes[rank];
+      gradients[rank] = at::zeros(shape, at::TensorOptions(devices[rank]).dtype(model.dtype()));
+    } else if (gradients[rank].is_sparse()) {
+      gradients[rank] = gradients[rank].to_dense();
+    }
+  }
+  return gradients;
 }
 
 }  // namespace gpucomm::autograd

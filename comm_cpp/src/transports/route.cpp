@@ -10,6 +10,10 @@ namespace {
 
 thread_local bool passing_device_set = false;
 
+const Transport& among(at::TensorList ranks, Pattern pattern) {
+  return choose_route(pattern, devices_of(ranks), ranks[0].device()).transport;
+}
+
 }  // namespace
 
 PassingDeviceSet::PassingDeviceSet(bool is_passing)
@@ -18,11 +22,6 @@ PassingDeviceSet::PassingDeviceSet(bool is_passing)
 PassingDeviceSet::~PassingDeviceSet() { passing_device_set = was_passing_; }
 
 bool PassingDeviceSet::is_active() { return passing_device_set; }
-
-void Transport::all_reduce(at::TensorList terms, at::TensorList totals) const {
-  reduce_add(terms, totals[0]);
-  transports::broadcast(totals[0], totals.slice(1));
-}
 
 Route choose_route(Pattern pattern, Devices ranks, at::Device root) {
   if (root.is_cpu() || std::ranges::any_of(ranks, &at::Device::is_cpu)) {
@@ -68,7 +67,7 @@ void move(Transfers transfers) {
     }
   }
   if (!devices.empty()) {
-    choose_route(Pattern::kMove, devices, devices[0]).transport.move(transfers);
+    choose_route(Pattern::kMove, devices, devices[0]).transport.move(transfers, devices);
   }
 }
 
@@ -79,13 +78,24 @@ void broadcast(const at::Tensor& source, at::TensorList targets) {
   }
 }
 
-void reduce_add(at::TensorList terms, const at::Tensor& total) {
-  choose_route(Pattern::kSum, devices_of(terms), total.device()).transport.reduce_add(terms, total);
+void reduce(at::TensorList terms, const at::Tensor& total, Reduction op) {
+  choose_route(Pattern::kSum, devices_of(terms), total.device()).transport.reduce(terms, total, op);
 }
 
-void all_reduce(at::TensorList terms, at::TensorList totals) {
-  choose_route(Pattern::kSum, devices_of(terms), terms[0].device())
-      .transport.all_reduce(terms, totals);
+void all_reduce(at::TensorList terms, at::TensorList totals, Reduction op) {
+  among(terms, Pattern::kSum).all_reduce(terms, totals, op);
+}
+
+void all_gather(at::TensorList pieces, at::TensorList wholes) {
+  among(pieces, Pattern::kExchange).all_gather(pieces, wholes);
+}
+
+void reduce_scatter(at::TensorList terms, at::TensorList totals, Reduction op) {
+  among(terms, Pattern::kSum).reduce_scatter(terms, totals, op);
+}
+
+void all_to_all(at::TensorList sources, at::TensorList targets, const SplitSizes& counts) {
+  among(sources, Pattern::kExchange).all_to_all(sources, targets, counts);
 }
 
 }  // namespace gpucomm::transports

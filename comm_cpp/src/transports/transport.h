@@ -1,7 +1,7 @@
 // The ways in which bytes get from one device to another, and the choice between them.
 #pragma once
 
-#include <gpucomm/primitives.h>
+#include <gpucomm/collectives.h>
 
 namespace gpucomm::transports {
 
@@ -12,41 +12,56 @@ struct Transfer {
 };
 using Transfers = at::ArrayRef<Transfer>;
 
-// Works on the current streams, and keeps the stream contract of primitives.h. No tensor is empty
-// or a conjugate view. Outside `move`, all are flat, contiguous and alike, and sums are of real
-// types that NCCL has, or of bool.
+// Works on the current streams, and keeps the stream contract of primitives.h. No tensor is a
+// conjugate view, and none is empty but for some ranks' pieces in the last three calls. Outside
+// `move`, all are flat and contiguous. Reductions are of real types that NCCL has, or are products
+// of complex ones. A result may be the very memory of the input that it replaces.
+//
+// A transport needs only `move` and `broadcast`; transport.cpp builds the rest from those.
 class Transport {
  public:
   virtual ~Transport() = default;
 
   virtual const char* name() const = 0;
-  virtual void move(Transfers transfers) const = 0;
+  // `ranks` are the devices that the route was chosen for. Some may have nothing to do.
+  virtual void move(Transfers transfers, Devices ranks) const = 0;
   virtual void broadcast(const at::Tensor& source, at::TensorList targets) const = 0;
-  // `total` may be one of the terms.
-  virtual void reduce_add(at::TensorList terms, const at::Tensor& total) const = 0;
-  // `totals[i]` is on the device of `terms[i]`. By default, a reduction and then a broadcast.
-  virtual void all_reduce(at::TensorList terms, at::TensorList totals) const;
+  virtual void reduce(at::TensorList terms, const at::Tensor& total, Reduction op) const;
+
+  // In these, entry i of both lists is on the device of rank i.
+  virtual void all_reduce(at::TensorList terms, at::TensorList totals, Reduction op) const;
+  virtual void all_gather(at::TensorList pieces, at::TensorList wholes) const;
+  virtual void reduce_scatter(at::TensorList terms, at::TensorList totals, Reduction op) const;
+  // `counts[i][j]` elements go from rank i to rank j. No target overlaps a source.
+  void all_to_all(at::TensorList sources, at::TensorList targets, const SplitSizes& counts) const;
 };
 
 const Transport& nccl_transport();
 const Transport& peer_transport();
 const Transport& host_transport();
 
-enum class Pattern { kMove, kBroadcast, kSum };
+enum class Pattern {
+  kMove,       // `ranks` send to `root`, or receive from it
+  kBroadcast,  // `ranks` receive from `root`
+  kSum,        // `ranks` supply the terms of a reduction
+  kExchange,   // `ranks` all send to each other
+};
 
 struct Route {
   const Transport& transport;
   const char* reason;
 };
 
-// `ranks` receive a broadcast from `root`, supply the terms of a sum to it, or exchange with it.
 Route choose_route(Pattern pattern, Devices ranks, at::Device root);
 
 // Each of these chooses a route, and takes it.
 void move(Transfers transfers);
 void broadcast(const at::Tensor& source, at::TensorList targets);
-void reduce_add(at::TensorList terms, const at::Tensor& total);
-void all_reduce(at::TensorList terms, at::TensorList totals);
+void reduce(at::TensorList terms, const at::Tensor& total, Reduction op);
+void all_reduce(at::TensorList terms, at::TensorList totals, Reduction op);
+void all_gather(at::TensorList pieces, at::TensorList wholes);
+void reduce_scatter(at::TensorList terms, at::TensorList totals, Reduction op);
+void all_to_all(at::TensorList sources, at::TensorList targets, const SplitSizes& counts);
 
 // Says that this thread's calls are on a set of devices that will rarely come again, such as those
 // of a short batch. Such a set gets no NCCL communicator, which costs seconds and hundreds of MiB.

@@ -1,9 +1,13 @@
 // The transport for calls in which the CPU takes part. Data crosses between the CPU and the GPUs
 // once; whatever is left to do among GPUs takes a route of its own.
+#include <ATen/OpMathType.h>
+
+#include <algorithm>
+
 #include "../../layout.h"
 #include "../transport.h"
+#include "reduce.h"
 #include "staging.h"
-#include "sum.h"
 
 namespace gpucomm::transports {
 namespace {
@@ -20,11 +24,24 @@ struct Sides {
   Tensors across;
 };
 
+// The mean of partial means would be wrong, and a sum of 16-bit floats may overflow.
+void mean_from_sum(at::TensorList terms, const at::Tensor& total) {
+  const auto wide = at::toOpMathType(total.scalar_type());
+  Tensors widened;
+  for (const auto& term : terms) {
+    widened.push_back(term.to(wide));
+  }
+  const Landing sum(total, total.strides(), wide);
+  transports::reduce(widened, sum.buffer(), Reduction::kSum);
+  sum.buffer().div_(std::ssize(terms));
+  sum.finish();
+}
+
 class HostTransport final : public Transport {
  public:
   const char* name() const override { return "host"; }
 
-  void move(Transfers transfers) const override {
+  void move(Transfers transfers, Devices /*ranks*/) const override {
     std::vector<Transfer> crossing;
     std::vector<Transfer> among_gpus;
     for (const auto& transfer : transfers) {
@@ -56,21 +73,52 @@ class HostTransport final : public Transport {
     }
   }
 
-  void reduce_add(at::TensorList terms, const at::Tensor& total) const override {
+  void reduce(at::TensorList terms, const at::Tensor& total, Reduction op) const override {
     Sides sides(terms, total);
     if (sides.across.empty()) {
-      return host::sum(terms, total);
+      return host::reduce(terms, total, op);
+    }
+    if (op == Reduction::kMean) {
+      return mean_from_sum(terms, total);
     }
     auto partial = sides.across[0];
     if (sides.across.size() > 1) {
       partial = empty_like_on(partial, partial.device());
-      transports::reduce_add(sides.across, partial);
+      transports::reduce(sides.across, partial, op);
     }
     if (sides.same.empty()) {
       return host::stage(Transfer{partial, total});
     }
     host::stage(Transfer{partial, sides.same.emplace_back(empty_like_on(total, total.device()))});
-    transports::reduce_add(sides.same, total);
+    transports::reduce(sides.same, total, op);
+  }
+
+  void all_reduce(at::TensorList terms, at::TensorList totals, Reduction op) const override {
+    if (std::ranges::all_of(terms, &at::Tensor::is_cpu)) {
+      return host::reduce(terms, totals, op);
+    }
+    reduce(terms, totals[0], op);
+    transports::broadcast(totals[0], totals.slice(1));
+  }
+
+  void all_gather(at::TensorList pieces, at::TensorList wholes) const override {
+    auto parts = split_each(wholes, sizes_along(pieces, 0));
+    for (size_t rank = 0; rank < pieces.size(); ++rank) {
+      if (pieces[rank].numel() > 0) {
+        std::erase_if(parts[rank],
+                      [&](const at::Tensor& part) { return is_same_view(part, pieces[rank]); });
+        transports::broadcast(pieces[rank], parts[rank]);
+      }
+    }
+  }
+
+  void reduce_scatter(at::TensorList terms, at::TensorList totals, Reduction op) const override {
+    const auto parts = split_each(terms, sizes_along(totals, 0));
+    for (size_t rank = 0; rank < totals.size(); ++rank) {
+      if (totals[rank].numel() > 0) {
+        transports::reduce(parts[rank], totals[rank], op);
+      }
+    }
   }
 };
 

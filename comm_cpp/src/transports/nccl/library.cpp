@@ -32,6 +32,8 @@ std::optional<Library> load() {
   find(api.broadcast, "ncclBroadcast");
   find(api.reduce, "ncclReduce");
   find(api.all_reduce, "ncclAllReduce");
+  find(api.all_gather, "ncclAllGather");
+  find(api.reduce_scatter, "ncclReduceScatter");
   find(api.send, "ncclSend");
   find(api.receive, "ncclRecv");
   return is_complete ? std::optional(api) : std::nullopt;

@@ -21,7 +21,7 @@ enum class Type : int {
   kBfloat16 = 9,
 };
 
-enum class Operation : int { kSum = 0, kMax = 2 };
+enum class Operation : int { kSum = 0, kProd = 1, kMax = 2, kMin = 3, kAverage = 4 };
 
 struct Library {
   const char* (*error_string)(Result);
@@ -35,6 +35,10 @@ struct Library {
                    Communicator, StreamHandle);
   Result (*all_reduce)(const void* from, void* to, size_t count, Type, Operation, Communicator,
                        StreamHandle);
+  Result (*all_gather)(const void* from, void* to, size_t piece_count, Type, Communicator,
+                       StreamHandle);
+  Result (*reduce_scatter)(const void* from, void* to, size_t piece_count, Type, Operation,
+                           Communicator, StreamHandle);
   Result (*send)(const void* from, size_t count, Type, int peer, Communicator, StreamHandle);
   Result (*receive)(void* to, size_t count, Type, int peer, Communicator, StreamHandle);
 };

@@ -1,6 +1,10 @@
 // The transport for GPUs that NCCL does not suit. PyTorch's `copy_` between two GPUs orders itself
 // with both current streams, and is staged by the driver where there is no peer access.
+#include <ATen/OpMathType.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <ATen/ops/mul.h>
 
 #include <algorithm>
 #include <bit>
@@ -11,11 +15,24 @@
 namespace gpucomm::transports {
 namespace {
 
+at::Tensor combine_into(at::Tensor result, const at::Tensor& a, const at::Tensor& b, Reduction op) {
+  switch (op) {
+    case Reduction::kProd:
+      return at::mul_out(result, a, b);
+    case Reduction::kMin:
+      return at::minimum_out(result, a, b);
+    case Reduction::kMax:
+      return at::maximum_out(result, a, b);
+    default:
+      return at::add_out(result, a, b);
+  }
+}
+
 class PeerTransport final : public Transport {
  public:
   const char* name() const override { return "peer"; }
 
-  void move(Transfers transfers) const override {
+  void move(Transfers transfers, Devices /*ranks*/) const override {
     for (const auto& [source, target] : transfers) {
       target.copy_(source);
     }
@@ -34,8 +51,21 @@ class PeerTransport final : public Transport {
     }
   }
 
-  void reduce_add(at::TensorList terms, const at::Tensor& total) const override {
-    // The first addition overwrites `total`, so any term that is `total` must be read by then.
+  void reduce(at::TensorList terms, const at::Tensor& total, Reduction op) const override {
+    if (op != Reduction::kMean) {
+      return accumulate(terms, total, op);
+    }
+    // A sum of 16-bit floats may overflow where their mean does not.
+    const Landing sum(total, total.strides(), at::toOpMathType(total.scalar_type()));
+    accumulate(terms, sum.buffer(), Reduction::kSum);
+    sum.buffer().div_(std::ssize(terms));
+    sum.finish();
+  }
+
+ private:
+  // `total` may have a wider type than the terms.
+  static void accumulate(at::TensorList terms, const at::Tensor& total, Reduction op) {
+    // The first step overwrites `total`, so any term that is `total` must be read by then.
     const auto is_total = [&](const at::Tensor& term) { return is_same_view(term, total); };
     auto ordered = terms.vec();
     const auto others = std::ranges::stable_partition(ordered, is_total);
@@ -48,16 +78,17 @@ class PeerTransport final : public Transport {
         return term;
       }
       if (!inbox.defined()) {
-        inbox = empty_like_on(total, total.device());
+        inbox = empty_like_on(term, total.device());
       }
       return inbox.copy_(term);
     };
     auto sum = ordered[0];
-    if (!is_total(sum) && (sum.device() != total.device() || ordered.size() == 1)) {
+    if (!is_total(sum) &&
+        (sum.device() != total.device() || sum.dtype() != total.dtype() || ordered.size() == 1)) {
       sum = total.copy_(sum);
     }
-    for (auto result = total; const auto& term : at::TensorList(ordered).slice(1)) {
-      sum = at::add_out(result, sum, fetch(term));
+    for (const auto& term : at::TensorList(ordered).slice(1)) {
+      sum = combine_into(total, sum, fetch(term), op);
     }
   }
 };
