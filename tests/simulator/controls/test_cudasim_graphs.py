@@ -1,6 +1,7 @@
 """Capturing and replaying graphs."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import cudasim
 import pytest
@@ -22,10 +23,14 @@ def test_a_graph_runs_on_replay_and_not_on_capture():
     assert (y.tolist(), report.graph_launches, report.races) == ([20] * 4, 2, [])
 
 
-def test_reading_a_value_breaks_capture():
-    x = torch.zeros((), device="cuda")
-    with pytest.raises(RuntimeError, match="captur"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        x.item()
+def test_a_skipped_replay_is_counted_and_does_nothing():
+    x, graph = torch.zeros(4, device=0), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.add_(1)
+    with cudasim.replays_skipped(), cudasim.watch() as report:
+        graph.replay()
+    graph.replay()
+    assert (x.tolist(), report.graph_launches) == ([1] * 4, 1)
 
 
 @pytest.mark.parametrize("wait", [False, True])
@@ -95,6 +100,7 @@ def wait_for_uncaptured_work(x):
     "misuse",
     [
         lambda x: x[x > 0],
+        lambda x: x[0].item(),
         lambda x: torch.cuda.synchronize(),
         lambda x: torch.cuda.current_stream().query(),
         lambda x: torch.cuda.current_stream().record_event().query(),
@@ -104,8 +110,31 @@ def wait_for_uncaptured_work(x):
 )
 def test_waits_that_break_capture(misuse):
     x = torch.ones(4, device=0)
-    with pytest.raises(RuntimeError, match="captur"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        misuse(x + 1)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        x + 1  # so that the capture finds cached memory
+        torch.cuda.synchronize()
+        native.cudaStreamBeginCapture(ctypes.c_void_p(stream.cuda_stream), 2)
+        with pytest.raises(RuntimeError, match="captur"):
+            misuse(x + 1)
+    assert not ends_well(stream)
+
+
+def ends_well(stream):
+    native.cudaStreamEndCapture(
+        ctypes.c_void_p(stream.cuda_stream), ctypes.byref(ctypes.c_void_p())
+    )
+    return not native.cudaGetLastError()
+
+
+@pytest.mark.parametrize(("mode", "survives"), [(0, False), (1, True)], ids=["global", "local"])
+def test_another_thread_spoils_only_a_global_capture(mode, survives):
+    stream, event = torch.cuda.Stream(), torch.cuda.Event()
+    event.record()
+    native.cudaStreamBeginCapture(ctypes.c_void_p(stream.cuda_stream), mode)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(native.cudaEventQuery, ctypes.c_void_p(event.cuda_event))
+    assert ends_well(stream) == survives
 
 
 @pytest.mark.parametrize("join", [False, True])
@@ -118,5 +147,4 @@ def test_a_capture_must_join_its_branches(join):
         x.add_(1)
     if join:
         origin.wait_stream(side)
-    native.cudaStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))
-    assert bool(native.cudaGetLastError()) != join
+    assert ends_well(origin) == join

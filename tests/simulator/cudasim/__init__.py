@@ -9,8 +9,9 @@ if "CUDASIM_KERNELS" not in os.environ:
     raise ImportError("cudasim works only in a program started by tests/simulator/run.py")
 
 from cudasim import _kernels
+from cudasim._graphs import replays_skipped
 from cudasim._report import Report, take_report, touch_from_host, watch
 
-__all__ = ["Report", "take_report", "touch_from_host", "watch"]
+__all__ = ["Report", "replays_skipped", "take_report", "touch_from_host", "watch"]
 
 _kernels.install()

@@ -43,13 +43,6 @@ struct Replay {
   }
 };
 
-void wait_for_current_stream(std::string_view name) {
-  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-  TORCH_CHECK(!is_capturing(stream.stream()), "CUDA error: ", name,
-              " is not permitted when stream is capturing");
-  stream.synchronize();
-}
-
 // Replaces the host arguments at the top of the stack with results on the current device.
 void launch(const c10::OperatorHandle& op, torch::jit::Stack& stack, Operands& operands) {
   const c10::FunctionSchema& schema = op.schema();
@@ -102,7 +95,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   const c10::cuda::CUDAGuard device_guard(operands.device());
   if (waits_for_stream(op, arguments)) {
-    wait_for_current_stream(name);
+    c10::cuda::getCurrentCUDAStream().synchronize();
   }
   launch(op, *stack, operands);
 }

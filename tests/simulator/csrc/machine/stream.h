@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <thread>
 #include <vector>
 
 #include "machine/clock.h"
@@ -28,6 +29,11 @@ struct Graph {
   };
 
   unsigned long long id;
+  std::thread::id thread = std::this_thread::get_id();
+  // Whose calls may spoil the capture, by its mode.
+  bool binds_own_thread = false;
+  bool binds_all_threads = false;
+  bool is_spoiled = false;
   std::vector<Node> nodes = {};
   std::vector<SavedBytes> saved = {};
 };

@@ -3,8 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "machine/machine.h"
-#include "runtime/errors.h"
+#include "runtime/capture_rules.h"
 
 namespace cudasim {
 namespace {
@@ -15,6 +14,9 @@ constexpr size_t kMaxMarkedBytes = size_t{32} << 20;
 
 cudaError_t allocate(void** pointer, size_t bytes, int device) {
   LockedMachine machine;
+  if (const cudaError_t error = check_unsafe_call(*machine)) {
+    return error;
+  }
   if (bytes > kDeviceBytes) {
     return fail(cudaErrorMemoryAllocation);
   }
@@ -28,6 +30,9 @@ cudaError_t allocate(void** pointer, size_t bytes, int device) {
 
 cudaError_t release(void* pointer) {
   LockedMachine machine;
+  if (const cudaError_t error = check_unsafe_call(*machine)) {
+    return error;
+  }
   machine->wait_for_device(current_device);
   if (const auto span = machine->memory.remove(pointer)) {
     machine->loans.end_overlapping(*span);

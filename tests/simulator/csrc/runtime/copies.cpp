@@ -2,8 +2,7 @@
 #include <cstring>
 
 #include "machine/kernel.h"
-#include "machine/machine.h"
-#include "runtime/errors.h"
+#include "runtime/capture_rules.h"
 
 namespace cudasim {
 namespace {
@@ -80,7 +79,7 @@ cudaError_t enqueue_copy(void* stream_handle, const Rows& source, const Rows& ta
     return cudaSuccess;
   }
   if (is_pageable(*machine, source) || is_pageable(*machine, target)) {
-    return fail(cudaErrorStreamCaptureUnsupported);
+    return spoil(*stream.capture);
   }
   take_over_loans(*machine, stream, source, target);
   for (size_t i = 0; i < source.count; ++i) {

@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "machine/machine.h"
-#include "runtime/errors.h"
+#include "runtime/capture_rules.h"
 
 namespace cudasim {
 extern "C" {
@@ -67,7 +66,7 @@ cudaError_t cudaDeviceSynchronize() {
   LockedMachine machine;
   for (const Stream* stream : machine->streams) {
     if (stream->device == current_device && stream->capture) {
-      return fail(cudaErrorStreamCaptureUnsupported);
+      return spoil(*stream->capture);
     }
   }
   machine->activity.note_device(current_device);

@@ -2,8 +2,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "machine/machine.h"
-#include "runtime/errors.h"
+#include "runtime/capture_rules.h"
 
 namespace cudasim {
 namespace {
@@ -75,7 +74,7 @@ cudaError_t wait_for_captured(Machine& machine, const Event& event, Stream& stre
     return cudaSuccess;  // the event stands for no work
   }
   if (machine.is_default(stream)) {
-    return fail(cudaErrorStreamCaptureImplicit);
+    return spoil(*event.capture, cudaErrorStreamCaptureImplicit);
   }
   if (!stream.capture) {
     stream.capture = event.capture;
@@ -84,6 +83,12 @@ cudaError_t wait_for_captured(Machine& machine, const Event& event, Stream& stre
   stream.captured.join(event.seen);
   capture_wait(event.stand_in, stream);
   return cudaSuccess;
+}
+
+cudaError_t refuse_captured(const Event& event) {
+  const bool is_under_way = event.stream->capture == event.capture;
+  return is_under_way ? spoil(*event.capture, cudaErrorCapturedEvent)
+                      : fail(cudaErrorCapturedEvent);
 }
 
 }  // namespace
@@ -142,7 +147,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t handle, 
     return wait_for_captured(*machine, event, stream);
   }
   if (stream.capture && !machine->host_seen.covers(event.seen)) {
-    return fail(cudaErrorStreamCaptureIsolation);
+    return spoil(*stream.capture, cudaErrorStreamCaptureIsolation);
   }
   wait(*machine, event, stream);
   return cudaSuccess;
@@ -152,7 +157,10 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
   LockedMachine machine;
   const Event& event = event_of(handle);
   if (event.capture) {
-    return fail(cudaErrorCapturedEvent);
+    return refuse_captured(event);
+  }
+  if (const cudaError_t error = check_unsafe_call(*machine)) {
+    return error;
   }
   if (machine->host_seen.covers(event.seen)) {
     return cudaSuccess;
@@ -169,7 +177,10 @@ cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   LockedMachine machine;
   const Event& event = event_of(handle);
   if (event.capture) {
-    return fail(cudaErrorCapturedEvent);
+    return refuse_captured(event);
+  }
+  if (const cudaError_t error = check_unsafe_call(*machine)) {
+    return error;
   }
   note_awaited(*machine, event);
   machine->wait_on_host(event.seen, event.finish_us);

@@ -1,9 +1,13 @@
 // Capturing and replaying graphs. A cudaGraph_t and a cudaGraphExec_t both point to a Graph.
-#include "machine/machine.h"
-#include "runtime/errors.h"
+#include <atomic>
+#include <utility>
+
+#include "runtime/capture_rules.h"
 
 namespace cudasim {
 namespace {
+
+std::atomic<bool> skips_replays = false;
 
 // Clears the flag even if a node throws.
 struct ReplayGuard {
@@ -45,6 +49,9 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
   LockedMachine machine;
   Graph* capture = machine->resolve(handle).capture;
   *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  if (capture && capture->is_spoiled) {
+    *status = cudaStreamCaptureStatusInvalidated;
+  }
   if (capture && id) {
     *id = capture->id;
   }
@@ -58,16 +65,21 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
   return ::cudaStreamGetCaptureInfo(handle, status);
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, thread_capture_mode);
+  return cudaSuccess;
+}
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
   static unsigned long long last_id = 0;
   LockedMachine machine;
   Stream& stream = machine->resolve(handle);
   if (stream.capture || machine->is_default(stream)) {
     return fail(cudaErrorStreamCaptureUnsupported);
   }
-  stream.capture = new Graph{.id = ++last_id};
+  stream.capture = new Graph{.id = ++last_id,
+                             .binds_own_thread = mode != cudaStreamCaptureModeRelaxed,
+                             .binds_all_threads = mode == cudaStreamCaptureModeGlobal};
   return cudaSuccess;
 }
 
@@ -79,10 +91,11 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* result) {
     return fail(cudaErrorIllegalState);
   }
   graph->restore_saved();
-  if (!end_capture(*machine, origin)) {
+  const bool is_spoiled = graph->is_spoiled;
+  if (!end_capture(*machine, origin) || is_spoiled) {
     delete graph;
     *result = nullptr;
-    return fail(cudaErrorStreamCaptureUnjoined);
+    return fail(is_spoiled ? cudaErrorStreamCaptureInvalidated : cudaErrorStreamCaptureUnjoined);
   }
   *result = reinterpret_cast<cudaGraph_t>(graph);
   return cudaSuccess;
@@ -102,6 +115,9 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* result, cudaGraph_t g
 // Runs the nodes without the machine's lock, so that threads can replay at the same time.
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t handle) {
   Stream& stream = begin_graph_launch(handle);
+  if (skips_replays) {
+    return cudaSuccess;
+  }
   const ReplayGuard replaying;
   for (const Graph::Node& node : reinterpret_cast<Graph*>(graph)->nodes) {
     node(stream);
@@ -118,6 +134,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
   delete reinterpret_cast<Graph*>(graph);
   return cudaSuccess;
 }
+
+void cudasim_skip_replays(int skips) { skips_replays = skips; }
 
 }  // extern "C"
 }  // namespace cudasim

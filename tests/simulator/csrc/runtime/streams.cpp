@@ -1,6 +1,5 @@
 // Creating streams, and waiting for them on the host.
-#include "machine/machine.h"
-#include "runtime/errors.h"
+#include "runtime/capture_rules.h"
 
 namespace cudasim {
 extern "C" {
@@ -30,7 +29,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   LockedMachine machine;
   const Stream& stream = machine->resolve(handle);
   if (stream.capture) {
-    return fail(cudaErrorStreamCaptureUnsupported);
+    return spoil(*stream.capture);
+  }
+  if (const cudaError_t error = check_unsafe_call(*machine)) {
+    return error;
   }
   machine->activity.note_device(stream.device);
   machine->wait_on_host(stream.seen, stream.free_at_us);
@@ -42,7 +44,10 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
   LockedMachine machine;
   const Stream& stream = machine->resolve(handle);
   if (stream.capture) {
-    return fail(cudaErrorStreamCaptureUnsupported);
+    return spoil(*stream.capture);
+  }
+  if (const cudaError_t error = check_unsafe_call(*machine)) {
+    return error;
   }
   if (machine->host_seen.covers(stream.seen)) {
     return cudaSuccess;
