@@ -10,6 +10,7 @@ namespace py = pybind11;
 
 void bind_primitives(py::module_& module);
 void bind_blueprint(py::module_& module);
+void bind_health(py::module_& module);
 void bind_workers(py::module_& module);
 
 }  // namespace gpucomm::python

@@ -11,5 +11,6 @@ PYBIND11_MODULE(_C, module) {
   });
   gpucomm::python::bind_primitives(module);
   gpucomm::python::bind_blueprint(module);
+  gpucomm::python::bind_health(module);
   gpucomm::python::bind_workers(module);
 }
