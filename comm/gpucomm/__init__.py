@@ -11,6 +11,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpucomm import compat
+    from gpucomm.collectives import (
+        all_gather_into_tensor,
+        all_reduce,
+        all_to_all_single,
+        reduce_scatter,
+    )
     from gpucomm.parallel.data_parallel import DataParallel
     from gpucomm.parallel.markers import Split, Whole
     from gpucomm.parallel.patching import patch
@@ -30,6 +36,9 @@ __all__ = [
     "Split",
     "SyncBatchNorm",
     "Whole",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all_single",
     "broadcast",
     "broadcast_coalesced",
     "cmake_prefix_path",
@@ -39,6 +48,7 @@ __all__ = [
     "patch",
     "reduce_add",
     "reduce_add_coalesced",
+    "reduce_scatter",
     "scatter",
 ]
 
@@ -46,6 +56,7 @@ cmake_prefix_path = str(Path(__file__).resolve().parent / "cmake")
 
 _SUBMODULES = ("compat",)
 _NAMES_BY_MODULE = {
+    "collectives": ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce_scatter"),
     "parallel.data_parallel": ("DataParallel",),
     "parallel.markers": ("Split", "Whole"),
     "parallel.patching": ("patch",),
