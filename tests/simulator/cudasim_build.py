@@ -1,4 +1,4 @@
-"""Compile the simulator's two libraries, once for each build of torch and state of the sources.
+"""Compile the simulator's libraries, once for each build of torch and state of the sources.
 
 This is outside the `cudasim` package because importing that needs the libraries.
 """
@@ -50,6 +50,7 @@ class Library:
 # Under the driver's name, so that torch's dlopen of the driver finds it too.
 RUNTIME = Library("libcuda.so.1", ("machine", "runtime", "nccl"), ("-Wl,-soname,libcuda.so.1",))
 KERNELS = Library("libkernels.so", ("kernels",), ("-ltorch_cpu", "-lc10_cuda"))
+NVML = Library("libnvidia-ml.so.1", ("nvml",), ())
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,10 @@ def build_library(library: Library, toolchain: Toolchain) -> Path:
             compile_library(library, toolchain, partial)
             partial.replace(built)
     return built
+
+
+def build_nvml() -> Path:
+    return build_library(NVML, find_toolchain())
 
 
 def build() -> tuple[Path, Path]:

@@ -21,7 +21,8 @@ void run_copy_kernel(void* stream, const at::Tensor& self, const at::Tensor& sou
   Kernel kernel{.name = "aten::copy_"};
   add_spans(source, kernel.reads);
   add_spans(self, kernel.writes);
-  const bool is_lost = Machine::get().loses_data(source.get_device(), self.get_device());
+  const bool is_lost =
+      LockedMachine()->suffers(Fault::kPeerZeros, source.get_device(), self.get_device());
   const auto compute = [to = host_alias(self), from = host_alias(source), is_lost] {
     const HostDispatchGuard on_host;
     to.copy_(from);

@@ -31,6 +31,9 @@ void schedule_kernel(Machine& machine, Stream& stream, const Kernel& kernel) {
   stream.free_at_us += cost::kLatencyUs + std::max(local_bytes / cost::kHbmBytesPerUs,
                                                    kernel.flops / cost::kFlopsPerUs);
   for (const auto& [route, bytes] : bytes_by_route) {
+    if (machine.suffers(Fault::kPeerStall, route.first, route.second)) {
+      machine.faults.stall(stream);
+    }
     const double arrival_us = machine.transfer({route.first, route.second, bytes}, start_us);
     stream.free_at_us = std::max(stream.free_at_us, arrival_us);
   }

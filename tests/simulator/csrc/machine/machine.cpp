@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
+#include <sstream>
 
 namespace cudasim {
 
@@ -13,15 +15,34 @@ int integer_setting(const char* environment_variable, int fallback) {
   return text ? std::atoi(text) : fallback;
 }
 
+// As in CUDA, the list ends at the first entry that is not a device's index.
+static std::vector<int> visible_devices(int on_node) {
+  std::vector<int> devices;
+  const char* setting = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (!setting) {
+    devices.resize(on_node);
+    std::iota(devices.begin(), devices.end(), 0);
+    return devices;
+  }
+  std::istringstream list(setting);
+  for (int device; list >> device && device >= 0 && device < on_node; list.ignore()) {
+    devices.push_back(device);
+  }
+  return devices;
+}
+
 Machine& Machine::get() {
   static auto* machine = new Machine;  // never destroyed: torch frees memory during exit
   return *machine;
 }
 
 Machine::Machine()
-    : device_count(integer_setting("CUDASIM_DEVICES", 4)),
-      peer_access(integer_setting("CUDASIM_P2P", 1)),
-      broken_peers(peer_access && integer_setting("CUDASIM_BROKEN_P2P", 0)) {
+    : visible(visible_devices(integer_setting("CUDASIM_DEVICES", 4))),
+      device_count(static_cast<int>(visible.size())),
+      peer_access(integer_setting("CUDASIM_P2P", 1)) {
+  if (peer_access && integer_setting("CUDASIM_BROKEN_P2P", 0)) {
+    faults.active.insert({Fault::kPeerZeros, kAnyDevice, kAnyDevice});
+  }
   for (int device = 0; device < device_count; ++device) {
     new_stream(device);
   }
@@ -36,6 +57,12 @@ Stream& Machine::resolve(void* handle, int device) {
   // Null, cudaStreamLegacy and cudaStreamPerThread are 0, 1 and 2.
   const bool is_special = reinterpret_cast<uintptr_t>(handle) <= 2;
   return is_special ? *streams[device] : *static_cast<Stream*>(handle);
+}
+
+size_t Machine::free_bytes(int device) {
+  const auto limit = faults.memory_limits.find(device);
+  const size_t capacity = limit == faults.memory_limits.end() ? kDeviceBytes : limit->second;
+  return capacity - std::min(capacity, memory.bytes_on(device));
 }
 
 void Machine::count_launch(int64_t& counter) {
@@ -62,7 +89,8 @@ void Machine::learn_on_host(const Clock& seen) {
   loans.end_finished(host_seen);
 }
 
-void Machine::wait_on_host(const Clock& seen, double finish_us) {
+void Machine::wait_on_host(Clock seen, double finish_us) {
+  faults.changed.wait(mutex, [&] { return !faults.holds_up(seen); });
   learn_on_host(seen);
   host_us = std::max(host_us, finish_us);
   ++activity.host_waits;

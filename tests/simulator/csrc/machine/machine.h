@@ -8,6 +8,7 @@
 
 #include "machine/activity.h"
 #include "machine/cost.h"
+#include "machine/faults.h"
 #include "machine/loans.h"
 #include "machine/memory.h"
 #include "machine/races.h"
@@ -31,9 +32,11 @@ class Machine {
   Stream& resolve(void* handle, int device = current_device);
   bool is_default(const Stream& stream) const { return stream.id < size_t(device_count); }
 
-  bool loses_data(int from, int to) const {
-    return broken_peers && from != to && from != kHost && to != kHost;
+  // Whether a transfer between these two is between GPUs, and has this fault.
+  bool suffers(Fault fault, int from, int to) {
+    return from != to && from != kHost && to != kHost && faults.has(fault, from, to);
   }
+  size_t free_bytes(int device);
 
   // Charges the host for one launch, unless it is part of a graph's.
   void count_launch(int64_t& counter);
@@ -45,12 +48,12 @@ class Machine {
   // The host finds, without blocking, that the work in `seen` has finished.
   void learn_on_host(const Clock& seen);
   // The host blocks until the work in `seen` finishes, at `finish_us`.
-  void wait_on_host(const Clock& seen, double finish_us);
+  void wait_on_host(Clock seen, double finish_us);
   void wait_for_device(int device);
 
+  const std::vector<int> visible;  // each device's number on the node, by CUDA_VISIBLE_DEVICES
   const int device_count;
   const bool peer_access;
-  const bool broken_peers;  // peer access is advertised, but delivers zeros
 
   std::recursive_mutex mutex;
   std::vector<Stream*> streams;  // never freed; the first device_count are the default streams
@@ -58,6 +61,9 @@ class Machine {
   RaceDetector races{memory};
   Loans loans{memory, races};
   Activity activity;
+  Faults faults;
+  int64_t live_events = 0;
+  int64_t live_communicators = 0;
   Clock host_seen;  // shared by all threads, as is host_us
   double host_us = 0;
 

@@ -31,13 +31,20 @@ class Memory {
  public:
   void add(Span span, int device) {
     allocations_[span.begin()] = {span, device, {{span.begin(), History{}}}};
+    bytes_by_device_[device] += span.bytes;
   }
 
   // Forgets the allocation that starts at `address`, if there is one, and returns its extent.
   std::optional<Span> remove(const void* address) {
     const auto entry = allocations_.extract(static_cast<const char*>(address));
-    return entry ? std::optional(entry.mapped().span) : std::nullopt;
+    if (!entry) {
+      return std::nullopt;
+    }
+    bytes_by_device_[entry.mapped().device] -= entry.mapped().span.bytes;
+    return entry.mapped().span;
   }
+
+  size_t bytes_on(int device) { return bytes_by_device_[device]; }
 
   // The allocation that contains `address`, or null for pageable host memory.
   Allocation* find(const void* address) {
@@ -57,6 +64,7 @@ class Memory {
 
  private:
   std::map<const char*, Allocation> allocations_;
+  std::map<int, size_t> bytes_by_device_;
 };
 
 }  // namespace cudasim

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "machine/faults.h"
 #include "machine/stream.h"
 
 namespace cudasim::nccl {
@@ -54,6 +55,9 @@ struct Clique {
   std::map<Route, Queue> sends;
   std::map<Route, Queue> receives;
 };
+
+// Whether NCCL has `own`, or inherits `of_peers` because it uses peer access.
+bool has_fault(const Faults& faults, Fault own, Fault of_peers);
 
 size_t size_of(ncclDataType_t type);
 

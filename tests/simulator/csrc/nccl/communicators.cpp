@@ -24,10 +24,21 @@ std::shared_ptr<Clique> new_clique(Machine& machine, int size) {
 
 ncclComm* new_rank(Machine& machine, const std::shared_ptr<Clique>& clique, int rank, int device) {
   machine.activity.note_device(device);
+  ++machine.live_communicators;
   return new ncclComm{clique, rank, device};
 }
 
+ncclResult_t start(Machine& machine) {
+  Faults& faults = machine.faults;
+  faults.changed.wait(machine.mutex, [&] { return !faults.has(Fault::kNcclInitStall); });
+  return faults.has(Fault::kNcclInitError) ? ncclSystemError : ncclSuccess;
+}
+
 }  // namespace
+
+bool has_fault(const Faults& faults, Fault own, Fault of_peers) {
+  return faults.has(own) || (faults.has(of_peers) && !integer_setting("NCCL_P2P_DISABLE", 0));
+}
 
 extern "C" {
 
@@ -44,6 +55,9 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int count, const int* devices) {
   }
   if (devices && std::set(devices, devices + count).size() != size_t(count)) {
     return refuse("duplicate device");
+  }
+  if (const ncclResult_t result = start(*machine); result != ncclSuccess) {
+    return result;
   }
   const auto clique = new_clique(*machine, count);
   for (int rank = 0; rank < count; ++rank) {
@@ -80,7 +94,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int count, ncclUniqueId id, int 
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   LockedMachine machine;
-  if (comm) {
+  if (comm && !comm->is_destroyed) {
+    --machine->live_communicators;
     comm->is_destroyed = true;  // never freed, so that a later use can be refused
   }
   return ncclSuccess;
@@ -106,7 +121,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
-  *error = ncclSuccess;
+  *error = LockedMachine()->faults.has(Fault::kNcclAsyncError) ? ncclSystemError : ncclSuccess;
   return ncclSuccess;
 }
 

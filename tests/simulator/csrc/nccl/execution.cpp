@@ -19,7 +19,8 @@ void write_output(Machine& machine, const Call& call, const void* values) {
     return;
   }
   machine.races.touch(*call.stream, output, Use::kWrite, "NCCL");
-  if (machine.broken_peers && call.comm->clique->size > 1) {
+  if (call.comm->clique->size > 1 &&
+      has_fault(machine.faults, Fault::kNcclZeros, Fault::kPeerZeros)) {
     std::memset(output.begin(), 0, output.bytes);
   } else {
     std::memmove(output.begin(), values, output.bytes);

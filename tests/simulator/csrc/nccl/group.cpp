@@ -76,6 +76,9 @@ void post(Machine& machine, const Calls& calls) {
   machine.activity.nccl_launches += comms.size();
   for (const CallPtr& call : calls) {
     machine.begin_operation(*call->stream);
+    if (has_fault(machine.faults, Fault::kNcclStall, Fault::kPeerStall)) {
+      machine.faults.stall(*call->stream);
+    }
     queue_of(*call).push_back(call);
   }
   for (ncclComm* comm : comms) {
@@ -101,6 +104,9 @@ ncclResult_t launch_open_group() {
   const Group group = std::exchange(open_group, {});
   if (group.error != ncclSuccess) {
     return group.error;
+  }
+  if (machine->faults.has(Fault::kNcclLaunchError)) {
+    return ncclUnhandledCudaError;
   }
   check_independent(*machine, group.calls);
   post(*machine, group.calls);

@@ -17,7 +17,7 @@ cudaError_t allocate(void** pointer, size_t bytes, int device) {
   if (const cudaError_t error = check_unsafe_call(*machine)) {
     return error;
   }
-  if (bytes > kDeviceBytes) {
+  if (bytes > machine->free_bytes(device)) {
     return fail(cudaErrorMemoryAllocation);
   }
   *pointer = std::aligned_alloc(kPageBytes, (bytes / kPageBytes + 1) * kPageBytes);
@@ -58,7 +58,7 @@ cudaError_t cudaFree(void* pointer) { return release(pointer); }
 cudaError_t cudaFreeHost(void* pointer) { return release(pointer); }
 
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
-  *free_bytes = kDeviceBytes;
+  *free_bytes = LockedMachine()->free_bytes(current_device);
   *total_bytes = kDeviceBytes;
   return cudaSuccess;
 }

@@ -28,7 +28,7 @@ bool is_pageable(Machine& machine, const Rows& rows) { return !machine.memory.fi
 void move_bytes(Machine& machine, Span source, Span target) {
   const int from = machine.memory.device_of(source.address);
   const int to = machine.memory.device_of(target.address);
-  if (machine.loses_data(from, to)) {
+  if (machine.suffers(Fault::kPeerZeros, from, to)) {
     std::memset(target.begin(), 0, target.bytes);
   } else {
     std::memmove(target.begin(), source.begin(), target.bytes);
@@ -49,6 +49,9 @@ void schedule_copy(Machine& machine, Stream& stream, const Rows& source, const R
                           .bytes = source.width * source.count,
                           .is_pageable = from_pageable || to_pageable};
   stream.free_at_us = machine.transfer(transfer, stream.free_at_us);
+  if (machine.suffers(Fault::kPeerStall, transfer.from, transfer.to)) {
+    machine.faults.stall(stream);
+  }
   if (to_pageable) {
     machine.wait_on_host(stream.seen, stream.free_at_us);
   }

@@ -40,8 +40,9 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
   std::strcpy(properties->name, "Simulated GPU");
-  properties->uuid.bytes[15] = static_cast<char>(device + 1);
-  properties->pciBusID = device + 1;
+  const int number = Machine::get().visible.at(device);
+  properties->uuid.bytes[15] = static_cast<char>(number + 1);
+  properties->pciBusID = number + 1;
   properties->totalGlobalMem = kDeviceBytes;
   properties->major = 9;
   properties->multiProcessorCount = 132;
@@ -58,7 +59,10 @@ cudaError_t cudaDeviceCanAccessPeer(int* can_access, int device, int peer) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceEnablePeerAccess(int /*peer*/, unsigned /*flags*/) {
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned /*flags*/) {
+  if (LockedMachine()->suffers(Fault::kPeerRefusal, current_device, peer)) {
+    return fail(cudaErrorTooManyPeers);
+  }
   return Machine::get().peer_access ? cudaSuccess : fail(cudaErrorPeerAccessUnsupported);
 }
 

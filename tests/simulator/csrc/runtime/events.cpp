@@ -98,6 +98,7 @@ extern "C" {
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned /*flags*/) {
   LockedMachine machine;
   count_event_call(*machine);
+  ++machine->live_events;
   *handle = reinterpret_cast<cudaEvent_t>(new Event{.device = current_device});
   return cudaSuccess;
 }
@@ -105,6 +106,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned /*flags*/) {
 cudaError_t cudaEventCreate(cudaEvent_t* handle) { return cudaEventCreateWithFlags(handle, 0); }
 
 cudaError_t cudaEventDestroy(cudaEvent_t handle) {
+  --LockedMachine()->live_events;
   delete reinterpret_cast<Event*>(handle);
   return cudaSuccess;
 }
@@ -166,7 +168,8 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
     return cudaSuccess;
   }
   // Polls of its stream's other events count too, or an allocator's queue would grow for ever.
-  if (++event.stream->event_polls <= event.earlier_polls + kPollsBeforeReady) {
+  if (machine->faults.holds_up(event.seen) ||
+      ++event.stream->event_polls <= event.earlier_polls + kPollsBeforeReady) {
     return fail(cudaErrorNotReady);
   }
   machine->learn_on_host(event.seen);

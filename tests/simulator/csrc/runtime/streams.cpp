@@ -52,7 +52,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
   if (machine->host_seen.covers(stream.seen)) {
     return cudaSuccess;
   }
-  if (++polls <= kPollsBeforeReady) {
+  if (machine->faults.holds_up(stream.seen) || ++polls <= kPollsBeforeReady) {
     return fail(cudaErrorNotReady);
   }
   polls = 0;
