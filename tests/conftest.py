@@ -1,12 +1,16 @@
 """Runs each test on every kind of rank that this machine has, and fails it on a stream race."""
 
 import contextlib
+import os
 
 import hypothesis
 import pytest
 import torch
 
 from machine import CPU, IS_SIMULATED, cudasim, gpu, gpus, on_gpus
+
+# transformers would otherwise download kernels, and run them in place of PyTorch's.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 collect_ignore = [] if IS_SIMULATED else ["simulator"]
 
@@ -73,6 +77,11 @@ def _select_stream(stream):
 
 @pytest.fixture(params=_COMMON)
 def four_ranks(request):
+    yield from _enter(request)
+
+
+@pytest.fixture(params=_COMMON[1:])
+def gpu_ranks(request):
     yield from _enter(request)
 
 

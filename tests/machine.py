@@ -33,6 +33,8 @@ def on_gpus(count):
 def run_python(program, **environment):
     """Run a program in a fresh process on the same devices, and return what it printed."""
     prelude = "import cudasim\n" if IS_SIMULATED else ""
+    # PyTorch aborts if Python exits while an autograd thread is still tidying up after backward.
+    prelude += "import atexit, time; atexit.register(time.sleep, 0.1)\n"
     result = subprocess.run(
         [sys.executable, "-c", f"{prelude}import torch, gpucomm\n{textwrap.dedent(program)}"],
         capture_output=True,

@@ -10,6 +10,8 @@ namespace py = pybind11;
 
 void bind_primitives(py::module_& module);
 void bind_blueprint(py::module_& module);
+void bind_copies(py::module_& module);
+void bind_fingerprint(py::module_& module);
 void bind_health(py::module_& module);
 void bind_workers(py::module_& module);
 

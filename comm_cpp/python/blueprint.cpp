@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "../src/buckets.h"
-#include "../src/coalesced.h"
 #include "../src/layout.h"
 
 namespace gpucomm::python {
@@ -54,24 +53,6 @@ py::object copy_of_table(py::handle table) {
     return empty;
   }
   return table.attr("copy")();
-}
-
-bool is_tensor(py::handle value) {
-  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
-}
-
-const at::Tensor& tensor_of(py::handle value) { return THPVariable_Unpack(value.ptr()); }
-
-// A parameter's copy is a parameter too, and has the attributes that were set on it.
-py::object wrap_like(const at::Tensor& copy, py::handle master) {
-  if (copy.is_same(tensor_of(master)) || copy.key_set().has(c10::DispatchKey::Python)) {
-    return owned(THPVariable_Wrap(copy));
-  }
-  auto wrapped = owned(THPVariable_Wrap(copy, Py_TYPE(master.ptr())));
-  if (const auto attributes = attributes_of(master); !attributes.empty()) {
-    set_attributes(wrapped, owned(PyDict_Copy(attributes.ptr())));
-  }
-  return wrapped;
 }
 
 }  // namespace
@@ -189,11 +170,9 @@ bool Blueprint::may_refer(py::handle value, int depth) const {
   if (PyAnySet_Check(object)) {
     return PySet_GET_SIZE(object) > 0 && std::any_of(value.begin(), value.end(), inside);
   }
-  const auto is_a = [&](py::handle type) {
-    return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr()));
-  };
-  return is_tensor(value) || is_a(module_class_) || is_a(partial_class_) ||
-         PyMethod_Check(object) || PyFunction_Check(object) || PyWeakref_Check(object);
+  return is_tensor(value) || is_instance(value, module_class_) ||
+         is_instance(value, partial_class_) || PyMethod_Check(object) || PyFunction_Check(object) ||
+         PyWeakref_Check(object);
 }
 
 std::optional<size_t> Blueprint::find_misplaced(at::Device device) const {
@@ -203,24 +182,6 @@ std::optional<size_t> Blueprint::find_misplaced(at::Device device) const {
     }
   }
   return std::nullopt;
-}
-
-py::list Blueprint::broadcast(const std::vector<at::Device>& devices, int64_t buffer_size) const {
-  const auto masters = tensors.cast<Tensors>();
-  std::vector<Tensors> copies;
-  {
-    const py::gil_scoped_release no_gil;
-    copies = broadcast_in_buckets(masters, devices, buffer_size, Sharing::kReplicas);
-  }
-  py::list by_rank;
-  for (const auto& rank : copies) {
-    py::list wrapped;
-    for (size_t i = 0; i < rank.size(); ++i) {
-      wrapped.append(wrap_like(rank[i], item_or_none(tensors, static_cast<int64_t>(i))));
-    }
-    by_rank.append(wrapped);
-  }
-  return by_rank;
 }
 
 py::list Blueprint::build(const py::list& copies, const py::function& make_shell,
@@ -307,7 +268,6 @@ void bind_blueprint(py::module_& module) {
       .def_readonly("opaque", &Blueprint::opaque)
       .def_readonly("hooked", &Blueprint::hooked)
       .def("find_misplaced", &Blueprint::find_misplaced)
-      .def("broadcast", &Blueprint::broadcast)
       .def("build", &Blueprint::build)
       .def("find_assigned", &Blueprint::find_assigned)
       .def("adopt_data", &Blueprint::adopt_data);

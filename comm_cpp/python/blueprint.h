@@ -22,7 +22,7 @@ class Blueprint {
 
   // Each once. Children come before their parents, so the root is last.
   py::list modules;
-  // Parameters and buffers, each once. More tensors may be added before `broadcast`.
+  // Parameters and buffers, each once. More tensors may be added before they are sent.
   py::list tensors;
   // (module index, name, value) for the attributes that may lead to a module or a tensor.
   py::list references;
@@ -33,9 +33,6 @@ class Blueprint {
 
   // The index of the first of `tensors` that is not on `device`.
   std::optional<size_t> find_misplaced(at::Device device) const;
-
-  // Each rank's versions of `tensors`, with their Python classes and attributes.
-  py::list broadcast(const std::vector<at::Device>& devices, int64_t buffer_size) const;
 
   // One rank's versions of `modules`, given its versions of `tensors`.
   py::list build(const py::list& copies, const py::function& make_shell,

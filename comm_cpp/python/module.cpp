@@ -11,6 +11,8 @@ PYBIND11_MODULE(_C, module) {
   });
   gpucomm::python::bind_primitives(module);
   gpucomm::python::bind_blueprint(module);
+  gpucomm::python::bind_copies(module);
+  gpucomm::python::bind_fingerprint(module);
   gpucomm::python::bind_health(module);
   gpucomm::python::bind_workers(module);
 }

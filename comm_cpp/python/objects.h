@@ -15,6 +15,14 @@ inline py::object owned(PyObject* result) {
 
 inline py::object borrowed(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
 
+inline bool is_instance(py::handle value, py::handle type) {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
+inline bool is_tensor(py::handle value) { return is_instance(value, THPVariableClass); }
+
+inline const at::Tensor& tensor_of(py::handle value) { return THPVariable_Unpack(value.ptr()); }
+
 inline void set_item(py::handle dict, py::handle key, py::handle value) {
   if (PyDict_SetItem(dict.ptr(), key.ptr(), value.ptr()) != 0) {
     throw py::error_already_set();

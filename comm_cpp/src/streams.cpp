@@ -49,6 +49,16 @@ c10::Stream side_stream(at::Device gpu, SideJob job) {
   return streams.at(key);
 }
 
+Streams side_streams(Devices devices, SideJob job) {
+  Streams streams;
+  for (const auto device : devices) {
+    if (device.is_cuda()) {
+      streams.push_back(side_stream(device, job));
+    }
+  }
+  return streams;
+}
+
 bool is_capturing(c10::Stream stream) {
   // Stream::is_capturing is missing from torch 2.11.
   static const auto query =

@@ -1,7 +1,8 @@
 """Generated models and training programs, against the unwrapped model."""
 
+import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -104,3 +105,14 @@ def run(program, call, model):
 def test_any_program_on_any_model(four_ranks, recipe, program):
     twins = Twins(lambda: nn.Sequential(LAYERS["linear"](), build(recipe)).double(), four_ranks)
     twins.check_program(lambda call, model: run(program, call, model))
+
+
+@pytest.mark.filterwarnings("ignore:gpucomm.DataParallel runs without graphs")
+@settings(max_examples=10)
+@given(recipe=recipes, program=programs)
+def test_any_program_on_any_model_with_graphs(gpu_ranks, recipe, program):
+    twins = Twins(
+        lambda: nn.Sequential(LAYERS["linear"](), build(recipe)).double(), gpu_ranks, graphs=True
+    )
+    repeated = [step for step in program for _ in range(3)]  # so that each is captured
+    twins.check_program(lambda call, model: run(repeated, call, model))

@@ -93,3 +93,14 @@ def test_no_other_gpu_is_touched():
         print(sorted(report.devices), report.races)
     """
     assert run_python(program) == "[2, 5, 6] []"
+
+
+def test_the_device_calls_of_a_graphed_step_do_not_grow_with_the_layers():
+    def device_calls(layers):
+        model = gpucomm.DataParallel(stack(layers), graphs=True)
+        report_of_step(model)
+        report = report_of_step(model)
+        assert (report.graph_launches, report.host_waits, report.allocations) == (16, 0, 0)
+        return report.device_calls
+
+    assert device_calls(2) == device_calls(30)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,6 +65,17 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def holds_tensors(value: Any) -> bool:
     return next(tensors_in(value), None) is not None
+
+
+def is_cache(value: Any) -> bool:
+    """An iterable over tensors that can be built from such an iterable, as transformers' are."""
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes | set | frozenset | range)
+        and not hasattr(value, "__array__")
+        and iter(value) is not value
+        and holds_tensors(list(value))
+    )
 
 
 def refuse_packed(value: Any, path: str) -> None:

@@ -24,35 +24,45 @@ class _Batched(NamedTuple):
     is_marked: bool
 
 
-def scatter_inputs(
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    devices: list[torch.device],
-    dim: int,
-    weights: Sequence[float] | None,
-) -> tuple[Arguments, Keywords]:
-    """The arguments and the keywords of each replica that has rows to work on."""
-    per_device = {
-        name: value for name, value in kwargs.items() if _is_per_device(name, value, devices)
-    }
-    kwargs = {name: value for name, value in kwargs.items() if name not in per_device}
-    named = [*((f"args[{i}]", value) for i, value in enumerate(args)), *kwargs.items()]
-    batched = [part for path, value in named for part in _find_batched(value, path, dim)]
-    if batched:
-        shares = _shares_by_rows(batched, len(devices), weights)
-        ranks = len(shares[batched[0].rows])
-    else:
-        shares, ranks = {}, len(devices) if named else 1
-    with _C.PassingDeviceSet(ranks < len(devices)):
-        divider = _Divider(devices[:ranks], dim, shares)
-        by_arg = [divider.divide(value) for value in args]
-        by_keyword = {name: divider.divide(value) for name, value in kwargs.items()}
-        for name, tensor in per_device.items():
-            by_keyword[name] = _C.scatter(tensor[:ranks], devices[:ranks], None, 0, [])
-    return (
-        tuple(tuple(parts[rank] for parts in by_arg) for rank in range(ranks)),
-        tuple({name: parts[rank] for name, parts in by_keyword.items()} for rank in range(ranks)),
-    )
+class Division:
+    """A call's arguments, checked and ready to be sent to the replicas that get any rows."""
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        devices: list[torch.device],
+        dim: int,
+        weights: Sequence[float] | None,
+    ) -> None:
+        self._args, self._devices, self._dim = args, devices, dim
+        self._per_device = {
+            name: value for name, value in kwargs.items() if _is_per_device(name, value, devices)
+        }
+        self._kwargs = {name: kwargs[name] for name in kwargs if name not in self._per_device}
+        named = [*((f"args[{i}]", value) for i, value in enumerate(args)), *self._kwargs.items()]
+        batched = [part for path, value in named for part in _find_batched(value, path, dim)]
+        if batched:
+            self._shares = _shares_by_rows(batched, len(devices), weights)
+            self.ranks = len(self._shares[batched[0].rows])
+        else:
+            self._shares, self.ranks = {}, len(devices) if named else 1
+
+    def is_on_cpu(self) -> bool:
+        return all(tensor.is_cpu for tensor in containers.tensors_in((self._args, self._kwargs)))
+
+    def send(self) -> tuple[Arguments, Keywords]:
+        devices, ranks = self._devices[: self.ranks], range(self.ranks)
+        with _C.PassingDeviceSet(self.ranks < len(self._devices)):
+            divider = _Divider(devices, self._dim, self._shares)
+            by_arg = [divider.divide(value) for value in self._args]
+            by_keyword = {name: divider.divide(value) for name, value in self._kwargs.items()}
+            for name, tensor in self._per_device.items():
+                by_keyword[name] = _C.scatter(tensor[: self.ranks], devices, None, 0, [])
+        return (
+            tuple(tuple(parts[rank] for parts in by_arg) for rank in ranks),
+            tuple({name: parts[rank] for name, parts in by_keyword.items()} for rank in ranks),
+        )
 
 
 def _is_per_device(name: str, value: Any, devices: list[torch.device]) -> bool:

@@ -1,7 +1,7 @@
 """Joining the replicas' outputs into what the module would return for the whole batch."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,24 +56,15 @@ def _is_tensor_like(value: Any) -> bool:
     if isinstance(value, Tensor | Split | Whole):
         return True
     items = containers.items_of(value)
-    return _is_cache(value) if items is None else any(map(_is_tensor_like, items.values()))
-
-
-def _is_cache(value: Any) -> bool:
-    """An iterable over tensors that can be built from such an iterable, as transformers' are."""
     return (
-        isinstance(value, Iterable)
-        and not isinstance(value, str | bytes | set | frozenset | range)
-        and not hasattr(value, "__array__")
-        and iter(value) is not value
-        and containers.holds_tensors(list(value))
+        containers.is_cache(value) if items is None else any(map(_is_tensor_like, items.values()))
     )
 
 
 def _gather_plain(values: Sequence[Any], device: torch.device, dim: int, path: str) -> Any:
     """One value if the replicas agree, or else a list with each one's."""
     first = values[0]
-    if _is_cache(first):
+    if containers.is_cache(first):
         return type(first)(gather_outputs([list(value) for value in values], device, dim, path))
     return first if all(_are_equal(first, value) for value in values[1:]) else list(values)
 

@@ -41,6 +41,7 @@ class Rebinder:
         self._owner = -1
         self._searching: set[int] = set()
         self.has_weak_links = False
+        self.exposed: set[int] = set()  # the tensors that a replica reaches through attributes
 
     @functools.cached_property
     def _indices(self) -> dict[int, int]:
@@ -62,6 +63,7 @@ class Rebinder:
         if id(tensor) not in self._indices:
             self._indices[id(tensor)] = len(self._tensors)
             self._tensors.append(tensor)
+        self.exposed.add(self._indices[id(tensor)])
         return self._indices[id(tensor)]
 
     def plan_attribute(self, owner: int, value: Any) -> Builder | None:
@@ -175,8 +177,10 @@ class Rebinder:
         if index is None:
             return None
         self.has_weak_links = True
-        is_module = isinstance(target, nn.Module)
-        return lambda rank: refer((rank.modules if is_module else rank.tensors)[index])
+        if isinstance(target, nn.Module):
+            return lambda rank: refer(rank.modules[index])
+        self.exposed.add(index)
+        return lambda rank: refer(rank.tensors[index])
 
     def _plan_callable(self, value: Any) -> Builder | None:
         if isinstance(value, WeakMethod):

@@ -1,6 +1,7 @@
 """Batch normalisation over the whole batch of a DataParallel."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -62,9 +63,12 @@ class SyncBatchNorm(_BatchNorm):
                 f"but must have shape (N, {self.num_features}, ...)"
             )
 
+    @property
+    def uses_batch(self) -> bool:
+        return self.training or self.running_mean is None
+
     def forward(self, input: Tensor) -> Tensor:
-        uses_batch = self.training or self.running_mean is None
-        if not uses_batch or not vars(self).get("_is_replica"):
+        if not self.uses_batch or not vars(self).get("_is_replica"):
             return super().forward(input)
         self._check_input_dim(input)
         dims = [0, *range(2, input.dim())]
@@ -126,3 +130,8 @@ class SyncBatchNorm(_BatchNorm):
         for running, value in ((self.running_mean, mean), (self.running_var, unbiased)):
             assert running is not None
             running.add_(((value - running) * weight).to(running.dtype))
+
+
+def have_meetings(classes: Iterable[type]) -> bool:
+    """Whether the replicas of a model with these classes of layers wait for each other."""
+    return any(issubclass(cls, SyncBatchNorm) for cls in classes)

@@ -37,16 +37,6 @@ edge_list expect_buffer(const NodePtr& node, const Bucket& bucket, at::Device de
           add(at::kCPU, at::kFloat, std::ssize(bucket.slots))};
 }
 
-Streams reduce_streams(Devices devices) {
-  Streams streams;
-  for (const auto device : devices) {
-    if (device.is_cuda()) {
-      streams.push_back(side_stream(device, SideJob::kReduce));
-    }
-  }
-  return streams;
-}
-
 // After a buffer and its mask comes one edge for each slot, for gradients that a buffer does not
 // suit.
 constexpr size_t kFirstDirectEdge = 2;
@@ -102,13 +92,13 @@ class Reduce : public Node {
     // The side streams let the rest of backward run meanwhile. The engine has made the node's own
     // stream, which is one of them, wait for every Pack.
     const auto own = stream();
-    const auto streams = reduce_streams(devices_of(buffers));
+    const auto streams = side_streams(devices_of(buffers), SideJob::kReduce);
     const c10::MultiStreamGuard guard(streams);
     if (own) {
       order_after(*own, streams);
     }
     const transports::PassingDeviceSet passing(is_passing_ || 2 * buffers.size() < inputs.size());
-    auto total = reduce_add(buffers, root_);
+    auto total = sum(buffers);
     if (own && root_.is_cuda()) {
       order_after(current_stream(root_), *own);  // the same stream, if the root is the first rank
     }
@@ -116,6 +106,18 @@ class Reduce : public Node {
       masks[0].add_(masks[i]);
     }
     return {std::move(total), std::move(masks[0])};
+  }
+
+  // Summing into the root's own buffer keeps its peak memory level with the other ranks'. A buffer
+  // of one tensor may be a gradient that a hook has kept, or that another edge carries.
+  at::Tensor sum(const Tensors& buffers) const {
+    const auto& own = buffers[0];
+    if (own.device() != root_ || own.use_count() > 1 || own.storage().use_count() > 1 ||
+        own.storage().nbytes() != own.nbytes()) {
+      return reduce_add(buffers, root_);
+    }
+    reduce_add_out(buffers, own);
+    return own;
   }
 
   const at::Device root_;
@@ -179,6 +181,12 @@ class Pack : public Node {
 
 }  // namespace
 
+at::Tensor twin_of(const at::Tensor& tensor) {
+  const auto* impl = tensor.unsafeGetTensorImpl();
+  return at::Tensor(impl->shallow_copy_and_detach(impl->version_counter(),
+                                                  /*allow_tensor_metadata_change=*/true));
+}
+
 void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensors> copies) {
   const auto bucket = std::make_shared<const Bucket>(std::move(planned));
   const size_t first = bucket->slots[0].index;
@@ -199,7 +207,7 @@ void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensor
     edge_list edges;
     {
       // A node runs on the stream that was current when its first GPU input was declared.
-      const c10::MultiStreamGuard guard(reduce_streams(device));
+      const c10::MultiStreamGuard guard(side_streams(device, SideJob::kReduce));
       edges = expect_buffer(reduce, *bucket, device);
     }
     edges.insert(edges.end(), direct.begin(), direct.end());

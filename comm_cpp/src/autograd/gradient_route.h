@@ -10,6 +10,9 @@
 
 namespace gpucomm::autograd {
 
+// Shares memory and the version counter, as `detach` does, and may take a history of its own.
+at::Tensor twin_of(const at::Tensor& tensor);
+
 // Gives `copies[rank][slot.index]` a history that leads to `sources[slot.index]`, for each slot.
 void route_gradients(Bucket bucket, at::TensorList sources, at::ArrayRef<Tensors> copies);
 

@@ -1,0 +1,1 @@
+"""`DataParallel(graphs=True)`. Start at cache.py."""
