@@ -8,6 +8,7 @@ import argparse
 import copy
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 import gpucomm
 from measure import IS_SIMULATED, median_ms, print_header, print_row, standing
-from models import WORKLOADS
+from models import SMALL, WORKLOADS
 
 if IS_SIMULATED:
     import cudasim
@@ -80,6 +81,20 @@ def print_comparison(model: str, figure: str, values: Sequence[float], digits: i
     print_row(model, figure, f"{theirs:,.{digits}f}", f"{ours:,.{digits}f}", ratio)
 
 
+def compare_graphs(name: str, wrappers: list[Wrapper], batch: Tensor, repeats: int) -> None:
+    rivals = [functools.partial(step, wrapper, batch) for wrapper in wrappers]
+    if not IS_SIMULATED:
+        print_comparison(
+            name, "With graphs: step, wall ms", median_ms(rivals, repeats, wait=True), 1
+        )
+        return
+    with cudasim.replays_skipped():
+        times = median_ms(rivals, repeats, wait=False)
+    print_comparison(name, "With graphs: host ms without replayed kernels", times, 1)
+    calls = [count_calls(wrapper, batch).device_calls for wrapper in wrappers]
+    print_comparison(name, "With graphs: device calls", calls, 0)
+
+
 def compare(name: str, ranks: list[int], options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model, batch = WORKLOADS[name](options.rows * len(ranks))
@@ -100,6 +115,8 @@ def compare(name: str, ranks: list[int], options: argparse.Namespace) -> None:
         print_comparison(name, "Host waits", [report.host_waits for report in reports], 0)
         early = [count_early_reduces(wrapper, batch) for wrapper in wrappers]
         print_row(name, "Reduces launched before backward ends", *early, "")
+    graphed = gpucomm.DataParallel(copy.deepcopy(model).cuda(), ranks, graphs=True)
+    compare_graphs(name, [wrappers[0], graphed], batch, options.repeats)
     if name == "mlp" and options.steps:
         figure = f"MiB reserved, step {max(1, options.steps // 10)} → {options.steps}"
         print_row(name, figure, "", reserved_mib(wrappers[1], batch, options.steps), "")
@@ -109,16 +126,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=SMALL)
     parser.add_argument("--rows", type=int, default=2, help="of the batch, for each rank")
     parser.add_argument("--repeats", type=int, default=20, help="timed runs for each median")
     parser.add_argument("--steps", type=int, default=1000, help="over which memory is watched")
     options = parser.parse_args()
+    warnings.filterwarnings("error", "gpucomm")  # such as a model that was not captured
     gpus = torch.cuda.device_count()
     if gpus == 0:
         parser.error("there is no GPU; run this on the simulator")
     ranks = list(range(gpus)) if gpus > 1 else [0, 0]
-    print(f"Ranks {ranks}, torch {torch.__version__}. All figures are {standing()}.\n")
+    print(
+        f"Ranks {ranks}, {options.rows} rows each, torch {torch.__version__}. "
+        f"All figures are {standing()}.\n"
+    )
     print_header("Model", "Figure", "nn.DataParallel", "gpucomm", "Gain")
     for name in options.models:
         compare(name, ranks, options)

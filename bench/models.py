@@ -18,7 +18,7 @@ def mlp(rows: int) -> Workload:
     return Workload(nn.Sequential(*layers), torch.randn(rows, 64))
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, language_model: nn.Module) -> None:
         super().__init__()
         self.language_model = language_model
@@ -41,7 +41,7 @@ def gpt2(rows: int) -> Workload:
         bos_token_id=0,
         eos_token_id=0,
     )
-    return Workload(_Logits(GPT2LMHeadModel(config)), torch.randint(512, (rows, 16)))
+    return Workload(Logits(GPT2LMHeadModel(config)), torch.randint(512, (rows, 16)))
 
 
 def resnet18(rows: int) -> Workload:
@@ -50,4 +50,20 @@ def resnet18(rows: int) -> Workload:
     return Workload(resnet18(), torch.randn(rows, 3, 32, 32))
 
 
-WORKLOADS: dict[str, Callable[[int], Workload]] = {"mlp": mlp, "gpt2": gpt2, "resnet18": resnet18}
+def resnet50(rows: int) -> Workload:
+    from torchvision.models import resnet50
+
+    return Workload(resnet50(), torch.randn(rows, 3, 224, 224))
+
+
+def full_gpt2(rows: int) -> Workload:
+    """GPT-2 at its real size, on 128 tokens."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return Workload(Logits(GPT2LMHeadModel(GPT2Config())), torch.randint(50257, (rows, 128)))
+
+
+SMALL = ["mlp", "gpt2", "resnet18"]
+WORKLOADS: dict[str, Callable[[int], Workload]] = {
+    build.__name__: build for build in (mlp, gpt2, resnet18, resnet50, full_gpt2)
+}
