@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         all_to_all_single,
         reduce_scatter,
     )
+    from gpucomm.node import topology
     from gpucomm.parallel.data_parallel import DataParallel
     from gpucomm.parallel.markers import Split, Whole
     from gpucomm.parallel.patching import patch
@@ -50,6 +51,7 @@ __all__ = [
     "reduce_add_coalesced",
     "reduce_scatter",
     "scatter",
+    "topology",
 ]
 
 cmake_prefix_path = str(Path(__file__).resolve().parent / "cmake")
@@ -57,6 +59,7 @@ cmake_prefix_path = str(Path(__file__).resolve().parent / "cmake")
 _SUBMODULES = ("compat",)
 _NAMES_BY_MODULE = {
     "collectives": ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce_scatter"),
+    "node": ("topology",),
     "parallel.data_parallel": ("DataParallel",),
     "parallel.markers": ("Split", "Whole"),
     "parallel.patching": ("patch",),
@@ -89,5 +92,5 @@ if not TYPE_CHECKING:
 
     # A program may reach the ops through `torch.ops.gpucomm` alone, as an exported one does.
     if "torch" in sys.modules:
-        for _module in _NAMES_BY_MODULE:
+        for _module in _NAMES_BY_MODULE.keys() - {"node"}:
             importlib.import_module(f"{__name__}.{_module}")

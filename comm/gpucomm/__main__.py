@@ -1,0 +1,5 @@
+import sys
+
+from gpucomm.cli.main import main
+
+sys.exit(main())
