@@ -41,6 +41,8 @@ def results(command, tmp_path):
 def test_everything_is_right_beside_pytorch(results, devices):
     outcome, report = results(f"{QUICK} -r 1 --compare --devices {devices}")
     expected = [name for name in options.COLLECTIVES if "0" in devices or "host" not in name]
+    if "cpu" in devices:
+        expected.remove("data_parallel_graphs")
     assert [row["collective"] for row in report["results"]] == expected
     assert (outcome.status, report["out_of_bounds"]) == (0, 0)
     for row, cells in zip(report["results"], outcome.rows, strict=True):
@@ -124,6 +126,17 @@ def test_a_lost_replica_fails_the_training_step(command, monkeypatch, dtype):
     assert command(line).status == 1
 
 
+@on_gpus(2)
+@pytest.mark.simulator
+def test_the_graphed_step_is_replayed():
+    ranks, _ = plan.choose_ranks(2)
+    name = "data_parallel_graphs"
+    trial = plan.KINDS[name](name, ranks, 4096, torch.float32, "sum", -1).out_of_place(0)
+    with cudasim.watch() as report:
+        trial.call()
+    assert (report.graph_launches, report.races, trial.count_wrong(None)) == (4, [], 0)
+
+
 def test_files(command, tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET_TOKEN", "hunter2")
     paths = [tmp_path / name for name in ("a.json", "a b.csv", "a.SVG")]
@@ -157,7 +170,7 @@ def test_an_overview_without_time_still_covers_everything(results, monkeypatch):
     outcome, report = results("-n 1")
     assert "# No GPU was found, so this uses 4 CPU rank(s)." in outcome.out
     assert "# 64 MiB is left out for time" in outcome.out
-    assert len(report["results"]) == 2 * sum("host" not in name for name in options.COLLECTIVES)
+    assert len(report["results"]) == 2 * 11
 
 
 @on_gpus(2)

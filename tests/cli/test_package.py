@@ -1,7 +1,9 @@
 """The package loads lazily, and behaves as if it did not."""
 
+import pkgutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -32,3 +34,12 @@ def test_an_unknown_name():
 
 def test_importing_after_torch_registers_the_ops():
     assert run_python("print(torch.ops.gpucomm.broadcast_)") == "gpucomm.broadcast_"
+
+
+def test_a_wheel_would_hold_every_package_and_the_command():
+    root = Path(__file__).parents[2]
+    project = tomllib.loads((root / "pyproject.toml").read_text())
+    folders = {path.parent.relative_to(root / "comm") for path in root.glob("comm/**/__init__.py")}
+    listed = set(project["tool"]["setuptools"]["packages"]) - {"gpucomm.csrc"}
+    assert listed == {".".join(folder.parts) for folder in folders}
+    assert pkgutil.resolve_name(project["project"]["scripts"]["gpucomm"])([]) == 0

@@ -24,6 +24,7 @@ COLLECTIVES = (
     "gather_to_host",
     "reduce_add_to_host",
     "data_parallel",
+    "data_parallel_graphs",
 )
 _COLLECTIVE_ALIASES = {
     "reduce": "reduce_add",

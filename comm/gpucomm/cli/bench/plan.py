@@ -15,7 +15,7 @@ from gpucomm.cli import UsageError
 from gpucomm.cli.bench import rooted, symmetric
 from gpucomm.cli.bench.case import Case
 from gpucomm.cli.bench.options import COLLECTIVES, MOST_RANKS
-from gpucomm.cli.bench.training import TrainingStep
+from gpucomm.cli.bench.training import GraphedStep, TrainingStep
 from gpucomm.cli.values import format_size
 
 Ranks = tuple[torch.device, ...]
@@ -36,6 +36,7 @@ KINDS: dict[str, type[Case]] = {
     "gather_to_host": rooted.Gather,
     "reduce_add_to_host": rooted.ReduceAdd,
     "data_parallel": TrainingStep,
+    "data_parallel_graphs": GraphedStep,
 }
 _CPU_RANKS = 4
 _MOST_CASES = 20_000

@@ -2,7 +2,6 @@
 
 import collections
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ class TrainingStep(Case):
 
     ops = ("sum",)
     has_root = False
+    _copies_on_each_rank = 3  # parameters, gradients and a bucket
 
     @property
     def count(self) -> int:
@@ -40,15 +40,15 @@ class TrainingStep(Case):
         return super().obstacle()
 
     def footprint(self) -> collections.Counter[torch.device]:
-        # Each rank has parameters, gradients and a bucket. The first has both rivals' models too.
+        # The first rank also has both rivals' models and their gradients.
         needed = collections.Counter({self.ranks[0]: 4 * self.size})
         for rank in self.ranks:
-            needed[rank] += 3 * self.size
+            needed[rank] += self._copies_on_each_rank * self.size
         return needed
 
     def out_of_place(self, seed: int) -> Trial:
         model, batch = self._prepare(seed)
-        step = _training(gpucomm.DataParallel(model, self.ranks), batch)
+        step = _training(self._wrap(model, batch), batch)
         return Trial(step, lambda _: self._count_wrong(model, seed))
 
     def baseline(self) -> Call:
@@ -60,6 +60,9 @@ class TrainingStep(Case):
     @property
     def _width(self) -> int:
         return max(math.isqrt(self.requested_size // self.dtype.itemsize // _LAYERS), 2)
+
+    def _wrap(self, model: nn.Module, batch: Tensor) -> nn.Module:
+        return gpucomm.DataParallel(model, self.ranks)
 
     def _prepare(self, seed: int) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(seed)
@@ -81,6 +84,22 @@ class TrainingStep(Case):
         return wrong
 
 
+class GraphedStep(TrainingStep):
+    _copies_on_each_rank = 5
+
+    def obstacle(self) -> str | None:
+        if CPU in self.ranks:
+            return f"a rank is on the CPU, but {self.name} needs GPUs"
+        return super().obstacle()
+
+    def _wrap(self, model: nn.Module, batch: Tensor) -> nn.Module:
+        wrapper = gpucomm.DataParallel(model, self.ranks, graphs=True)
+        # The second call captures. Other data there shows whether a replay reads its own.
+        for _ in range(2):
+            wrapper(-2 * batch).sum().backward()
+        return wrapper
+
+
 class _Residual(nn.Linear):
     """Keeps gradients from vanishing, as they would in a plain stack this deep."""
 
@@ -94,7 +113,7 @@ class _Residual(nn.Linear):
 def _training(model: nn.Module, batch: Tensor) -> Call:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
-    def step() -> Any:
+    def step() -> None:
         optimizer.zero_grad()
         model(batch).square().mean(0).sum().backward()
         optimizer.step()
