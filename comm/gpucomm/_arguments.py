@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import operator
-import re
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from gpucomm import _C
 
 T = TypeVar("T")
 Device = int | str | torch.device
@@ -16,17 +18,26 @@ Device = int | str | torch.device
 CPU = torch.device("cpu")
 # torch.device keeps its index in one byte, and lets a larger one wrap around.
 _LARGEST_INDEX = 127
+_INT_LIMIT = 1 << 63
+# Lists of exactly these types are taken whole: item by item costs as much as a small transfer.
+_NAMES = (str, torch.device)
+_LISTS = (list, tuple, range)
+_DEVICE_TYPES = frozenset({int, str, torch.device})
 # As torch.distributed.ReduceOp spells them.
 _REDUCTION_SYNONYMS = {"avg": "mean", "product": "prod"}
 
 
 def as_int(value: Any, name: str) -> int:
+    if type(value) is int and -_INT_LIMIT < value < _INT_LIMIT:
+        return value
+    if isinstance(value, torch.SymInt):
+        return cast(int, value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, bool):
         with contextlib.suppress(TypeError):
             number = operator.index(value)
-            if number.bit_length() > 63:
+            if abs(number) >= _INT_LIMIT:
                 raise ValueError(f"gpucomm: {name} is {number}, but must fit in 64 bits")
             return number
     raise TypeError(f"gpucomm: {name} is {value!r}, but must be an integer")
@@ -46,9 +57,10 @@ def as_stream(value: Any, name: str) -> torch.Stream | None:
 
 def as_device(value: Any, name: str) -> torch.device:
     """The core checks that the device exists, and resolves a bare "cuda"."""
-    if not isinstance(value, str | torch.device) and hasattr(value, "__index__"):
+    if not isinstance(value, _NAMES) and hasattr(value, "__index__"):
         value = as_int(value, name)
-    device = _parse_device(value) if isinstance(value, Device) else None
+    parse = _parse_device if is_dynamo_compiling() else _known_device
+    device = parse(value) if isinstance(value, (int, *_NAMES)) else None
     if device is None:
         raise ValueError(
             f"gpucomm: {name} is {value!r}, but must be a GPU's index from 0 to {_LARGEST_INDEX}, "
@@ -58,7 +70,7 @@ def as_device(value: Any, name: str) -> torch.device:
 
 
 def as_list(values: Any, name: str, convert: Callable[[Any, str], T]) -> list[T]:
-    if isinstance(values, Tensor | str) or not isinstance(values, Iterable):
+    if isinstance(values, (Tensor, str)) or not isinstance(values, Iterable):
         raise TypeError(f"gpucomm: {name} is a {type(values).__name__}, but must be a list")
     items = list(values)
     try:
@@ -81,25 +93,41 @@ def as_ints(values: Any, name: str) -> list[int]:
     return as_list(values, name, as_int)
 
 
-def as_tensors(values: Any, name: str) -> list[Tensor]:
+def as_tensors(values: Any, name: str) -> Sequence[Tensor]:
+    if not is_dynamo_compiling() and _C.are_tensors(values):
+        return values
     return as_list(values, name, as_tensor)
 
 
 def as_devices(values: Any, name: str) -> list[torch.device]:
+    is_list = not is_dynamo_compiling() and type(values) in _LISTS
+    if is_list and _DEVICE_TYPES.issuperset(map(type, values)):
+        return list(_known_devices(tuple(values), name))
     return as_list(values, name, as_device)
 
 
-@functools.lru_cache(maxsize=1024)
 def _parse_device(value: Device) -> torch.device | None:
     text = "".join(str(value).lower().split())
-    if gpu := re.fullmatch(r"(?:cuda:)?([0-9]+)", text):
-        if int(gpu[1]) > _LARGEST_INDEX:
+    index = text.removeprefix("cuda:")
+    if index.isascii() and index.isdigit():
+        if int(index) > _LARGEST_INDEX:
             return None
-        text = f"cuda:{int(gpu[1])}"
+        text = f"cuda:{int(index)}"
     try:
         device = torch.device(text)
     except RuntimeError:
         return None
-    if device.type == "cuda" and torch.cuda.is_available():
-        torch.cuda.init()  # as Tensor.to does, so that seeds set earlier take effect
     return CPU if device.type == "cpu" else device
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_device(value: Device) -> torch.device | None:
+    device = _parse_device(value)
+    if device is not None and device.type == "cuda" and torch.cuda.is_available():
+        torch.cuda.init()  # as Tensor.to does, so that seeds set earlier take effect
+    return device
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_devices(values: tuple[Device, ...], name: str) -> tuple[torch.device, ...]:
+    return tuple(as_list(values, name, as_device))

@@ -6,8 +6,9 @@ docs/api.md has the rules that all calls share.
 from collections.abc import Iterable
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from gpucomm import _C
+from gpucomm import _C, _traced
 from gpucomm._arguments import as_ints, as_list, as_reduction, as_tensors
 
 
@@ -18,11 +19,12 @@ def all_reduce(
 
     `out[i]` may be `tensors[i]`. Only the sum and the mean are differentiable.
     """
+    core = _traced if is_compiling() else _C
     tensors, op = as_tensors(tensors, "tensors"), as_reduction(op)
     if out is None:
-        return tuple(_C.all_reduce(tensors, op))
+        return tuple(core.all_reduce(tensors, op))
     out = as_tensors(out, "out")
-    _C.all_reduce_out(tensors, out, op)
+    core.all_reduce_out(tensors, out, op)
     return tuple(out)
 
 
@@ -33,11 +35,12 @@ def all_gather_into_tensor(
 
     `tensors[i]` may be its own rows of `out[i]`.
     """
+    core = _traced if is_compiling() else _C
     tensors = as_tensors(tensors, "tensors")
     if out is None:
-        return tuple(_C.all_gather_into_tensor(tensors))
+        return tuple(core.all_gather_into_tensor(tensors))
     out = as_tensors(out, "out")
-    _C.all_gather_into_tensor_out(tensors, out)
+    core.all_gather_into_tensor_out(tensors, out)
     return tuple(out)
 
 
@@ -48,11 +51,12 @@ def reduce_scatter(
 
     The pieces are equal, or have the sizes of `out`. `out[i]` may be its own rows of `tensors[i]`.
     """
+    core = _traced if is_compiling() else _C
     tensors, op = as_tensors(tensors, "tensors"), as_reduction(op)
     if out is None:
-        return tuple(_C.reduce_scatter(tensors, op))
+        return tuple(core.reduce_scatter(tensors, op))
     out = as_tensors(out, "out")
-    _C.reduce_scatter_out(tensors, out, op)
+    core.reduce_scatter_out(tensors, out, op)
     return tuple(out)
 
 
@@ -67,10 +71,11 @@ def all_to_all_single(
     Rank i sends `split_sizes[i][j]` rows to rank j, or equally many to all if that is left out.
     `out[i]` may be `tensors[i]`.
     """
+    core = _traced if is_compiling() else _C
     tensors = as_tensors(tensors, "tensors")
     splits = None if split_sizes is None else as_list(split_sizes, "split_sizes", as_ints)
     if out is None:
-        return tuple(_C.all_to_all_single(tensors, splits))
+        return tuple(core.all_to_all_single(tensors, splits))
     out = as_tensors(out, "out")
-    _C.all_to_all_single_out(tensors, out, splits)
+    core.all_to_all_single_out(tensors, out, splits)
     return tuple(out)

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from gpucomm import _C
+from gpucomm import _C, _traced
 from gpucomm._arguments import (
     CPU,
     Device,
     as_device,
     as_devices,
     as_int,
+    as_ints,
     as_list,
     as_stream,
     as_tensor,
@@ -29,12 +31,13 @@ def broadcast(
 
     Unless a gradient is being recorded, the first rank on its own device gets `tensor` itself.
     """
+    core = _traced if is_compiling() else _C
     tensor = as_tensor(tensor, "tensor")
     _check_one_of(devices, out)
     if out is None:
-        return tuple(_C.broadcast(tensor, as_devices(devices, "devices")))
+        return tuple(core.broadcast(tensor, as_devices(devices, "devices")))
     out = as_tensors(out, "out")
-    _C.broadcast_out(tensor, out)
+    core.broadcast_out(tensor, out)
     return tuple(out)
 
 
@@ -53,16 +56,17 @@ def scatter(
     Piece i is ready on `streams[i]`, where one is given. Unless a gradient is being recorded, the
     first rank on the tensor's own device gets a view.
     """
+    core = _traced if is_compiling() else _C
     tensor, dim = as_tensor(tensor, "tensor"), as_int(dim, "dim")
     streams = [] if streams is None else as_list(streams, "streams", as_stream)
     _check_one_of(devices, out)
     if out is None:
-        sizes = None if chunk_sizes is None else as_list(chunk_sizes, "chunk_sizes", as_int)
-        return tuple(_C.scatter(tensor, as_devices(devices, "devices"), sizes, dim, streams))
+        sizes = None if chunk_sizes is None else as_ints(chunk_sizes, "chunk_sizes")
+        return tuple(core.scatter(tensor, as_devices(devices, "devices"), sizes, dim, streams))
     if chunk_sizes is not None:
         raise _beside_out("chunk_sizes", chunk_sizes)
     out = as_tensors(out, "out")
-    _C.scatter_out(tensor, out, dim, streams)
+    core.scatter_out(tensor, out, dim, streams)
     return tuple(out)
 
 
@@ -77,11 +81,13 @@ def gather(
 
     `destination=None` is the CPU. -1 is the current GPU, or the CPU if all the tensors are there.
     """
+    core = _traced if is_compiling() else _C
     tensors, dim = as_tensors(tensors, "tensors"), as_int(dim, "dim")
     device = _as_destination(destination, out)
     if out is None:
-        return _C.gather(tensors, dim, device)
-    _C.gather_out(tensors, as_tensor(out, "out"), dim)
+        result: Tensor = core.gather(tensors, dim, device)
+        return result
+    core.gather_out(tensors, as_tensor(out, "out"), dim)
     return out
 
 
@@ -92,11 +98,13 @@ def reduce_add(
 
     `destination=None` is the CPU. -1 is the current GPU, or the CPU if all the inputs are there.
     """
+    core = _traced if is_compiling() else _C
     inputs = as_tensors(inputs, "inputs")
     device = _as_destination(destination, out)
     if out is None:
-        return _C.reduce_add(inputs, device)
-    _C.reduce_add_out(inputs, as_tensor(out, "out"))
+        total: Tensor = core.reduce_add(inputs, device)
+        return total
+    core.reduce_add_out(inputs, as_tensor(out, "out"))
     return out
 
 
@@ -107,11 +115,13 @@ def broadcast_coalesced(
 
     Returns one list of tensors for each of `devices`.
     """
-    return _C.broadcast_coalesced(
+    core = _traced if is_compiling() else _C
+    by_rank: list[list[Tensor]] = core.broadcast_coalesced(
         as_tensors(tensors, "tensors"),
         as_devices(devices, "devices"),
         as_int(buffer_size, "buffer_size"),
     )
+    return by_rank
 
 
 def reduce_add_coalesced(
@@ -123,7 +133,8 @@ def reduce_add_coalesced(
 
     `destination` is as for `reduce_add`, and `buffer_size` as for `broadcast_coalesced`.
     """
-    totals = _C.reduce_add_coalesced(
+    core = _traced if is_compiling() else _C
+    totals = core.reduce_add_coalesced(
         as_list(inputs, "inputs", as_tensors),
         _as_destination(destination),
         as_int(buffer_size, "buffer_size"),

@@ -1,5 +1,7 @@
 #include <gpucomm/collectives.h>
 
+#include <algorithm>
+
 #include "../src/checks.h"
 #include "../src/reduction.h"
 #include "../src/transports/transport.h"
@@ -14,6 +16,15 @@ using StreamVector = std::vector<std::optional<c10::Stream>>;
 // Python's "the current GPU, or the CPU if all inputs are there" arrives as None.
 at::Device or_default(const std::optional<at::Device>& destination, at::TensorList inputs) {
   return destination ? *destination : default_destination(inputs);
+}
+
+// Whether `values` is a list or tuple that the bindings can take as it is.
+bool are_tensors(py::handle values) {
+  PyObject* list = values.ptr();
+  return (PyList_CheckExact(list) || PyTuple_CheckExact(list)) &&
+         std::all_of(PySequence_Fast_ITEMS(list),
+                     PySequence_Fast_ITEMS(list) + PySequence_Fast_GET_SIZE(list),
+                     [](PyObject* item) { return THPVariable_CheckExact(item); });
 }
 
 struct PassingContext {
@@ -96,6 +107,7 @@ void bind_primitives(py::module_& module) {
         all_to_all_single_out(tensors, out, splits);
       });
 
+  module.def("are_tensors", are_tensors);
   module.def("chunk_sizes", chunk_sizes);
   module.def("check_device", [](at::Device device, const char* name) {
     return Check("DataParallel").device(device, {name});

@@ -38,6 +38,7 @@ Tensors Bucket::select(at::TensorList tensors) const {
 at::Tensor Bucket::flatten(at::TensorList tensors) const {
   const BelowAutograd below;
   Tensors pieces;
+  pieces.reserve(2 * slots.size() + 1);
   std::vector<std::pair<size_t, int64_t>> gaps;  // (position among the pieces, length)
   int64_t end = 0;
   int64_t longest_gap = 0;
@@ -48,23 +49,26 @@ at::Tensor Bucket::flatten(at::TensorList tensors) const {
       pieces.emplace_back();
     }
   };
-  at::TensorOptions options;
+  const at::Tensor* packed = nullptr;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (tensors[i].defined()) {
       skip_to(slots[i].offset);
-      pieces.push_back(as_flat(stored_as(tensors[i], slots[i].strides)));
-      options = tensors[i].options();
+      auto dense = stored_as(tensors[i], slots[i].strides);
+      pieces.push_back(dense.dim() == 1 ? std::move(dense) : as_flat(dense));
+      packed = &tensors[i];
       end = slots[i].offset + slots[i].numel;
     }
   }
   skip_to(numel);
   if (!gaps.empty()) {
-    const auto zeros = at::zeros({longest_gap}, options);
+    const auto zeros = at::zeros({longest_gap}, packed ? packed->options() : at::TensorOptions());
+    std::map<int64_t, at::Tensor> by_length;
     for (const auto& [position, length] : gaps) {
-      pieces[position] = alias(zeros, {length}, {1}, 0);
+      auto& gap = by_length[length];
+      pieces[position] = gap.defined() ? gap : gap = alias(zeros, {length}, {1}, 0);
     }
   }
-  return pieces.size() == 1 ? pieces[0] : at::cat(pieces);
+  return pieces.size() == 1 ? as_flat(pieces[0]) : at::cat(pieces);
 }
 
 std::vector<Bucket> plan_buckets(at::TensorList tensors, int64_t limit) {

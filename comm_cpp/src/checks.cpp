@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -165,9 +166,11 @@ void Check::alike(const at::Tensor& tensor, Name name, const at::Tensor& model, 
                   std::optional<int64_t> free_dim) const {
   that(tensor.dtype() == model.dtype(), name, " has dtype ", DtypeOf{tensor}, " and ", model_name,
        " has ", DtypeOf{model}, ", but they must match");
-  bool same = tensor.dim() == model.dim();
-  for (int64_t dim = 0; same && dim < model.dim(); ++dim) {
-    same = dim == free_dim || tensor.size(dim) == model.size(dim);
+  const auto shape = tensor.sizes();
+  const auto model_shape = model.sizes();
+  bool same = shape.size() == model_shape.size();
+  for (int64_t dim = 0; same && dim < std::ssize(shape); ++dim) {
+    same = dim == free_dim || shape[dim] == model_shape[dim];
   }
   if (!same) {
     that(false, name, " has shape ", tensor.sizes(), " and ", model_name, " has ", model.sizes(),
@@ -185,11 +188,8 @@ void Check::all_alike(at::TensorList tensors, Name name, const at::Tensor& model
 std::vector<int64_t> Check::pieces_of(at::TensorList pieces, Name name, const at::Tensor& whole,
                                       Name whole_name, int64_t dim) const {
   all_alike(pieces, name, whole, whole_name, dim);
-  std::vector<int64_t> sizes;
-  int64_t total = 0;
-  for (const auto& piece : pieces) {
-    total += sizes.emplace_back(piece.size(dim));
-  }
+  auto sizes = sizes_along(pieces, dim);
+  const int64_t total = c10::sum_integers(sizes);
   that(total == whole.size(dim), "the tensors of ", name, " have sizes ", at::IntArrayRef(sizes),
        " along dim ", dim, ", but must add up to the size of ", whole_name, ", ", whole.size(dim));
   return sizes;
@@ -244,13 +244,8 @@ void Check::all_writable(at::TensorList out, Name name, at::TensorList sources) 
 
 void Check::apart(const at::Tensor& out, Name name, const at::Tensor& input,
                   Name input_name) const {
-  if (out.is_sparse() || input.is_sparse() || !out.is_alias_of(input)) {
-    return;
-  }
-  const auto overlap =
-      is_same_view(out, input) ? at::MemOverlapStatus::Full : at::get_overlap_status(out, input);
-  that(overlap == at::MemOverlapStatus::No || overlap == at::MemOverlapStatus::TooHard ||
-           out.numel() == 0 || input.numel() == 0,
+  that(out.is_sparse() || input.is_sparse() || !may_share_memory(out, input) ||
+           overlap_of(out, input) != Overlap::kCertain,
        name, " overlaps ", input_name, " in memory, but must be apart from it");
 }
 
@@ -276,7 +271,6 @@ void Check::one_for_each_rank(at::TensorList out, at::TensorList tensors) const 
   that(out.size() == tensors.size(), "out has ", out.size(),
        " tensors, but must have one for each of the ", tensors.size(), " ranks");
   for (size_t rank = 0; rank < out.size(); ++rank) {
-    tensor(out[rank], Name{"out"}[rank]);
     that(out[rank].device() == tensors[rank].device(), Name{"out"}[rank], " is on ",
          out[rank].device(), ", but must be on its rank's device, ", tensors[rank].device());
   }

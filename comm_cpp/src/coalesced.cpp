@@ -57,8 +57,10 @@ void check_terms_by_rank(const Check& check, at::ArrayRef<Tensors> inputs) {
     check.on_one_device(inputs[rank], name[rank]);
     for (size_t i = 0; i < inputs[0].size(); ++i) {
       check.alike(inputs[rank][i], name[rank][i], inputs[0][i], name[0][i]);
-      check.reducible(inputs[rank][i], name[rank][i]);
     }
+  }
+  for (size_t i = 0; i < inputs[0].size(); ++i) {
+    check.reducible(inputs[0][i], name[0][i]);
   }
 }
 
@@ -153,6 +155,7 @@ Tensors reduce_add_coalesced(at::ArrayRef<Tensors> inputs, Destination destinati
     return totals;
   }
   Tensors packed;
+  packed.reserve(inputs.size() * positions.size());
   std::vector<at::Device> ranks;
   for (const auto& rank : inputs) {
     ranks.push_back(rank[0].device());

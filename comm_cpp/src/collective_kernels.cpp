@@ -14,8 +14,11 @@ namespace {
 // Whether `piece` is the rows of `whole` that `rank` has when they are split into `sizes`.
 bool is_own_piece(const at::Tensor& piece, const at::Tensor& whole, at::IntArrayRef sizes,
                   size_t rank) {
+  if (!may_share_memory(piece, whole)) {
+    return false;
+  }
   const int64_t start = std::accumulate(sizes.begin(), sizes.begin() + rank, int64_t{0});
-  return piece.is_alias_of(whole) && is_same_view(piece, whole.narrow(0, start, sizes[rank]));
+  return is_same_view(piece, whole.narrow(0, start, sizes[rank]));
 }
 
 // A rank may work in place, on its own input. No other output may overlap an input.
@@ -24,30 +27,32 @@ void check_overlaps(const Check& check, at::TensorList tensors, at::TensorList o
                     InPlace is_in_place) {
   check.all_writable(out, {"out"});
   for (size_t rank = 0; rank < out.size(); ++rank) {
-    const bool in_place = is_in_place(rank);
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (!in_place || !is_same_view(tensors[i], tensors[rank])) {
+      if (may_share_memory(out[rank], tensors[i]) &&
+          !(is_in_place(rank) && is_same_view(tensors[i], tensors[rank]))) {
         check.apart(out[rank], Name{"out"}[rank], tensors[i], Name{"tensors"}[i]);
       }
     }
   }
 }
 
-// Flat forms of tensors whose rows are only moved, in which every run of rows is contiguous.
-struct FlatRows {
-  FlatRows(at::TensorList tensors, at::TensorList out) {
+// Dense forms of tensors whose rows are only moved, in which every run of rows is contiguous.
+struct DenseRows {
+  DenseRows(at::TensorList tensors, at::TensorList out) {
     const auto strides = strides_by_rows(out[0]);
     row_numel = strides[0];
+    sources.reserve(out.size());
+    targets.reserve(out.size());
     for (size_t rank = 0; rank < out.size(); ++rank) {
-      sources.push_back(as_flat(stored_as(safe_from(tensors[rank], out), strides)));
-      targets.push_back(as_flat(landings.emplace_back(out[rank], strides).buffer()));
+      sources.push_back(stored_as(safe_from(tensors[rank], out), strides));
+      targets.push_back(landings.add(out[rank], strides));
     }
   }
 
   int64_t row_numel;
   Tensors sources;
   Tensors targets;
-  std::vector<Landing> landings;
+  Landings landings;
 };
 
 }  // namespace
@@ -63,9 +68,9 @@ void all_reduce_(at::TensorList tensors, at::TensorList out, std::string_view op
   if (!begin(check, tensors, out)) {
     return;
   }
-  const FlatReduction flat(tensors, out, op, dense_strides(tensors[0]));
-  transports::all_reduce(flat.terms, flat.totals, flat.op);
-  flat.finish();
+  const DenseReduction dense(tensors, out, op, dense_strides(tensors[0]));
+  transports::all_reduce(dense.terms, dense.totals, dense.op);
+  dense.finish();
 }
 
 void all_gather_into_tensor_(at::TensorList tensors, at::TensorList out) {
@@ -79,9 +84,9 @@ void all_gather_into_tensor_(at::TensorList tensors, at::TensorList out) {
   if (!begin(check, tensors, out)) {
     return;
   }
-  const FlatRows flat(tensors, out);
-  transports::all_gather(flat.sources, flat.targets);
-  finish(flat.landings);
+  const DenseRows dense(tensors, out);
+  transports::all_gather(dense.sources, dense.targets);
+  dense.landings.finish();
 }
 
 void reduce_scatter_(at::TensorList tensors, at::TensorList out, std::string_view op_name) {
@@ -96,16 +101,18 @@ void reduce_scatter_(at::TensorList tensors, at::TensorList out, std::string_vie
   if (!begin(check, tensors, out)) {
     return;
   }
-  const FlatReduction flat(tensors, out, op, strides_by_rows(tensors[0]));
-  transports::reduce_scatter(flat.terms, flat.totals, flat.op);
-  flat.finish();
+  const DenseReduction dense(tensors, out, op, strides_by_rows(tensors[0]));
+  transports::reduce_scatter(dense.terms, dense.totals, dense.op);
+  dense.finish();
 }
 
 void all_to_all_single_(at::TensorList tensors, at::TensorList out,
-                        at::OptionalIntArrayRef split_sizes) {
+                        at::OptionalSymIntArrayRef split_sizes) {
   const Check check("all_to_all_single");
   check.pieces(tensors, 0);
-  auto splits = checked_splits(check, tensors, unflattened(split_sizes, tensors.size()));
+  const auto given =
+      split_sizes ? at::OptionalIntArrayRef(C10_AS_INTARRAYREF_SLOW(*split_sizes)) : std::nullopt;
+  auto splits = checked_splits(check, tensors, unflattened(given, tensors.size()));
   check.one_for_each_rank(out, tensors);
   check.all_alike(out, {"out"}, tensors[0], {"tensors", 0}, 0);
   for (size_t rank = 0; rank < out.size(); ++rank) {
@@ -121,20 +128,20 @@ void all_to_all_single_(at::TensorList tensors, at::TensorList out,
   if (!begin(check, tensors, out)) {
     return;
   }
-  FlatRows flat(tensors, out);
+  DenseRows dense(tensors, out);
   for (size_t rank = 0; rank < out.size(); ++rank) {
     const auto is_source = [&](const at::Tensor& target) {
-      return is_same_view(target, flat.sources[rank]);
+      return is_same_view(target, dense.sources[rank]);
     };
-    if (std::ranges::any_of(flat.targets, is_source)) {
-      flat.sources[rank] = flat.sources[rank].clone();  // rows arrive before others have left
+    if (std::ranges::any_of(dense.targets, is_source)) {
+      dense.sources[rank] = dense.sources[rank].clone();  // rows arrive before others have left
     }
     for (auto& size : splits[rank]) {
-      size *= flat.row_numel;
+      size *= dense.row_numel;
     }
   }
-  transports::all_to_all(flat.sources, flat.targets, splits);
-  finish(flat.landings);
+  transports::all_to_all(dense.sources, dense.targets, splits);
+  dense.landings.finish();
 }
 
 }  // namespace gpucomm::kernels

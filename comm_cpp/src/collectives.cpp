@@ -1,8 +1,7 @@
-#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 #include <gpucomm/collectives.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "autograd/linear.h"
 #include "buckets.h"
@@ -15,10 +14,6 @@
 
 namespace gpucomm {
 namespace {
-
-int64_t sum_of(at::IntArrayRef sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
-}
 
 void check_reduced(const Check& check, at::TensorList tensors, Reduction op) {
   check.terms(tensors, {"tensors"}, op);
@@ -36,9 +31,10 @@ Tensors empty_concatenations(at::TensorList tensors, Rows rows) {
   const auto format = common_format(tensors);
   at::DimVector shape(tensors[0].sizes());
   Tensors out;
+  out.reserve(tensors.size());
   for (size_t rank = 0; rank < tensors.size(); ++rank) {
     shape[0] = rows(rank);
-    out.push_back(at::empty(shape, tensors[rank].options(), format));
+    out.push_back(allocate(shape, format, tensors[rank].options()));
   }
   return out;
 }
@@ -55,6 +51,7 @@ at::Tensor reduce_on_one_rank(at::TensorList terms, Reduction op, size_t ranks) 
 
 // Sparse results change size, so they cannot be received in place.
 void copy_results(const Check& check, at::TensorList results, at::TensorList out) {
+  check.one_for_each_rank(out, results);
   for (size_t rank = 0; rank < out.size(); ++rank) {
     check.alike(out[rank], Name{"out"}[rank], results[rank], {"its result"});
   }
@@ -62,11 +59,6 @@ void copy_results(const Check& check, at::TensorList results, at::TensorList out
   for (size_t rank = 0; rank < out.size(); ++rank) {
     out[rank].copy_(results[rank]);
   }
-}
-
-void check_outs(const Check& check, at::TensorList out, at::TensorList tensors) {
-  check.one_for_each_rank(out, tensors);
-  check.out_list(out, tensors);
 }
 
 }  // namespace
@@ -99,7 +91,7 @@ Tensors all_reduce(at::TensorList tensors, Reduction op) {
 void all_reduce_out(at::TensorList tensors, at::TensorList out, Reduction op) {
   const Check check("all_reduce");
   check_reduced(check, tensors, op);
-  check_outs(check, out, tensors);
+  check.out_list(out, tensors);
   if (sparse::any(tensors)) {
     return copy_results(check, all_reduce(tensors, op), out);
   }
@@ -115,7 +107,7 @@ Tensors all_gather_into_tensor(at::TensorList tensors) {
   Tensors out;
   {
     const BelowAutograd below;
-    out = empty_concatenations(tensors, [rows = sum_of(sizes)](size_t) { return rows; });
+    out = empty_concatenations(tensors, [rows = c10::sum_integers(sizes)](size_t) { return rows; });
     ops::all_gather_into_tensor_(tensors, out);
   }
   if (autograd::is_tracked(tensors)) {
@@ -133,7 +125,7 @@ Tensors all_gather_into_tensor(at::TensorList tensors) {
 void all_gather_into_tensor_out(at::TensorList tensors, at::TensorList out) {
   const Check check("all_gather_into_tensor");
   check.pieces(tensors, 0);
-  check_outs(check, out, tensors);
+  check.out_list(out, tensors);
   if (sparse::any(tensors)) {
     return copy_results(check, all_gather_into_tensor(tensors), out);
   }
@@ -173,9 +165,10 @@ Tensors reduce_scatter(at::TensorList tensors, Reduction op, at::OptionalIntArra
 void reduce_scatter_out(at::TensorList tensors, at::TensorList out, Reduction op) {
   const Check check("reduce_scatter");
   check_reduced(check, tensors, op);
-  check_outs(check, out, tensors);
+  check.out_list(out, tensors);
   if (sparse::any(tensors)) {
     check.dim(0, tensors[0], {"tensors", 0});
+    check.one_for_each_rank(out, tensors);
     const auto sizes = check.pieces_of(out, {"out"}, tensors[0], {"tensors", 0}, 0);
     return copy_results(check, reduce_scatter(tensors, op, sizes), out);
   }
@@ -193,8 +186,9 @@ Tensors all_to_all_single(at::TensorList tensors, const std::optional<SplitSizes
   Tensors out;
   {
     const BelowAutograd below;
-    out = empty_concatenations(tensors, [&](size_t rank) { return sum_of(received[rank]); });
-    ops::all_to_all_single_(tensors, out, flattened(sent));
+    out = empty_concatenations(tensors,
+                               [&](size_t rank) { return c10::sum_integers(received[rank]); });
+    ops::all_to_all_single_(tensors, out, c10::fromIntArrayRefKnownNonNegative(flattened(sent)));
   }
   if (autograd::is_tracked(tensors)) {
     autograd::record(
@@ -211,11 +205,11 @@ void all_to_all_single_out(at::TensorList tensors, at::TensorList out,
   const Check check("all_to_all_single");
   check.pieces(tensors, 0);
   const auto sent = checked_splits(check, tensors, split_sizes);
-  check_outs(check, out, tensors);
+  check.out_list(out, tensors);
   if (sparse::any(tensors)) {
     return copy_results(check, sparse::all_to_all(tensors, sent), out);
   }
-  ops::all_to_all_single_(tensors, out, flattened(sent));
+  ops::all_to_all_single_(tensors, out, c10::fromIntArrayRefKnownNonNegative(flattened(sent)));
 }
 
 }  // namespace gpucomm

@@ -1,6 +1,6 @@
 #include "kernels.h"
 
-#include <ATen/ops/empty.h>
+#include <algorithm>
 
 #include "buckets.h"
 #include "checks.h"
@@ -17,24 +17,29 @@ void hold(at::TensorList tensors) { std::ranges::for_each(tensors, hold_for_curr
 // Copies each of `sources` to the target of the same position.
 void move(at::TensorList sources, at::TensorList targets) {
   std::vector<transports::Transfer> transfers;
-  std::vector<Landing> landings;
+  transfers.reserve(sources.size());
+  Landings landings;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i].numel() == 0 || is_same_view(sources[i], targets[i])) {
       continue;
     }
     auto target = targets[i];
     if (target.is_conj() || target.is_neg()) {
-      target = landings.emplace_back(target, dense_strides(target)).buffer();
+      target = landings.add(target, dense_strides(target));
     }
-    transfers.push_back({safe_from(sources[i], targets).resolve_conj().resolve_neg(), target});
+    auto source = safe_from(sources[i], targets);
+    if (source.is_conj() || source.is_neg()) {
+      source = source.resolve_conj().resolve_neg();
+    }
+    transfers.push_back({std::move(source), std::move(target)});
   }
   transports::move(transfers);
-  finish(landings);
+  landings.finish();
 }
 
 void check_apart_or_same(const Check& check, const at::Tensor& out, Name name,
                          const at::Tensor& input, Name input_name) {
-  if (out.is_alias_of(input) && !is_same_view(out, input)) {
+  if (!is_same_view(out, input)) {
     check.apart(out, name, input, input_name);
   }
 }
@@ -43,7 +48,7 @@ void check_apart_or_same(const Check& check, const at::Tensor& out, Name name,
 Tensors checked_parts(const Check& check, const at::Tensor& whole, Name whole_name,
                       at::TensorList pieces, Name name, int64_t dim) {
   dim = check.dim(dim, whole, whole_name);
-  auto parts = whole.split_with_sizes(check.pieces_of(pieces, name, whole, whole_name, dim), dim);
+  auto parts = split_along(whole, check.pieces_of(pieces, name, whole, whole_name, dim), dim);
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (!is_same_view(pieces[i], parts[i])) {
       check.apart(pieces[i], name[i], whole, whole_name);
@@ -75,16 +80,17 @@ void broadcast_(const at::Tensor& tensor, at::TensorList out) {
     return;
   }
   const auto strides = dense_strides(tensor);
-  const auto source = as_flat(stored_as(safe_from(tensor, out), strides));
+  const auto source = stored_as(safe_from(tensor, out), strides);
   Tensors targets;
-  std::vector<Landing> landings;
+  targets.reserve(out.size());
+  Landings landings;
   for (const auto& target : out) {
     if (!is_same_view(target, tensor)) {
-      targets.push_back(as_flat(landings.emplace_back(target, strides).buffer()));
+      targets.push_back(landings.add(target, strides));
     }
   }
   transports::broadcast(source, targets);
-  finish(landings);
+  landings.finish();
 }
 
 void scatter_(const at::Tensor& tensor, at::TensorList out, int64_t dim) {
@@ -118,14 +124,13 @@ void reduce_add_(at::TensorList inputs, const at::Tensor& out) {
   if (!begin(check, inputs, out)) {
     return;
   }
-  const FlatReduction flat(inputs, out, Reduction::kSum, dense_strides(inputs[0]));
-  transports::reduce(flat.terms, flat.totals[0], flat.op);
-  flat.finish();
+  const DenseReduction dense(inputs, out, Reduction::kSum, dense_strides(inputs[0]));
+  transports::reduce(dense.terms, dense.totals[0], dense.op);
+  dense.finish();
 }
 
 Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devices,
                             int64_t buffer_size) {
-  Check("broadcast_coalesced").on_one_device(tensors, {"tensors"});
   hold(tensors);
   Tensors copies(devices.size() * tensors.size());
   for (const auto& bucket : plan_buckets(tensors, buffer_size)) {
@@ -148,13 +153,7 @@ Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devi
 
 Tensors reduce_add_coalesced(at::TensorList inputs, int64_t ranks, at::Device destination,
                              int64_t buffer_size) {
-  const Check check("reduce_add_coalesced");
-  check.that(ranks > 0 && inputs.size() % ranks == 0, "ranks is ", ranks, ", but must divide the ",
-             inputs.size(), " inputs");
   const size_t count = inputs.size() / ranks;
-  for (size_t i = count; i < inputs.size(); ++i) {
-    check.alike(inputs[i], Name{"inputs"}[i], inputs[i % count], Name{"inputs"}[i % count]);
-  }
   hold(inputs);
   Tensors totals(count);
   for (const auto& bucket : plan_buckets(inputs.slice(0, count), buffer_size)) {

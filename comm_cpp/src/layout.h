@@ -19,15 +19,34 @@ std::vector<int64_t> sizes_along(at::TensorList tensors, int64_t dim);
 // Whether the tensor's bytes are exactly its values, laid out with these dense strides.
 bool is_stored_as(const at::Tensor& tensor, at::IntArrayRef strides);
 
+// Whether the storages of two strided tensors meet. Distinct ones can, if they came from NumPy or
+// DLPack. It is inline because a collective asks it of every pair of tensors.
+inline bool may_share_memory(const at::Tensor& a, const at::Tensor& b) {
+  const auto& one = a.unsafeGetTensorImpl()->unsafe_storage();
+  const auto& other = b.unsafeGetTensorImpl()->unsafe_storage();
+  const auto start = reinterpret_cast<uintptr_t>(one.data());
+  const auto other_start = reinterpret_cast<uintptr_t>(other.data());
+  if (start == 0 || other_start == 0) {  // meta or empty
+    return one.unsafeGetStorageImpl() == other.unsafeGetStorageImpl();
+  }
+  return start < other_start + other.nbytes() && other_start < start + one.nbytes();
+}
+
+// Whether strided views that interleave have an element in common is too costly to decide.
+enum class Overlap { kNone, kPossible, kCertain };
+Overlap overlap_of(const at::Tensor& a, const at::Tensor& b);
+
 // Whether two tensors are the same elements of the same memory.
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 
+at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options);
+at::Tensor allocate(at::IntArrayRef sizes, at::MemoryFormat format, at::TensorOptions options);
 at::Tensor empty_like_on(const at::Tensor& tensor, at::Device device);
 // The same for a piece of the tensor, of `size` along `dim`.
 at::Tensor empty_piece_on(const at::Tensor& tensor, int64_t dim, int64_t size, at::Device device);
 
 // The input, or a copy if one of `out` may write its memory other than element for element. The
-// checks refuse an overlap that is certain; one between strided views is too costly to decide.
+// checks have refused dense tensors that overlap in any way but the call's own in-place form.
 at::Tensor safe_from(const at::Tensor& input, at::TensorList out);
 
 // The tensor itself if it is stored with these strides, or else a copy that is.
@@ -38,27 +57,27 @@ at::Tensor stored_as(const at::Tensor& tensor, at::IntArrayRef strides);
 at::Tensor alias(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
                  int64_t offset);
 
+// `split_with_sizes`, without its cost in the dispatcher.
+Tensors split_along(const at::Tensor& tensor, at::IntArrayRef sizes, int64_t dim);
+
 // A dense tensor's memory as one dimension, read as `dtype` if that is given.
 at::Tensor as_flat(const at::Tensor& dense, std::optional<at::ScalarType> dtype = std::nullopt);
 
-// Splits each flat tensor into `sizes`. Entry `[i][j]` is piece i of tensor j.
-std::vector<Tensors> split_each(at::TensorList flats, at::IntArrayRef sizes);
+// Cuts the memory of each of the dense `wholes` into tensors like the dense `pieces`. Entry
+// `[i][j]` is piece i of whole j.
+std::vector<Tensors> split_each(at::TensorList wholes, at::TensorList pieces);
 
-// Dense memory to receive a result in: the target's own if that is laid out as required, or else
-// a temporary, which `finish` copies to the target.
-class Landing {
+// Dense memory to receive results in.
+class Landings {
  public:
-  Landing(const at::Tensor& target, at::IntArrayRef strides,
-          std::optional<at::ScalarType> dtype = std::nullopt);
-
-  const at::Tensor& buffer() const { return buffer_; }
+  // The target itself if it is laid out as required, or else a temporary.
+  at::Tensor add(const at::Tensor& target, at::IntArrayRef strides,
+                 std::optional<at::ScalarType> dtype = std::nullopt);
+  // Copies each temporary to its target.
   void finish() const;
 
  private:
-  at::Tensor target_;
-  at::Tensor buffer_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> temporaries_;
 };
-
-void finish(at::ArrayRef<Landing> landings);
 
 }  // namespace gpucomm

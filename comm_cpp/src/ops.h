@@ -1,5 +1,5 @@
 // The dispatcher ops, which is where the profiler and `__torch_dispatch__` see a call.
-// They take dense tensors. kernels.cpp implements them.
+// They take dense tensors, and kernels.h implements them.
 #pragma once
 
 #include <gpucomm/primitives.h>
@@ -16,10 +16,10 @@ void all_reduce_(at::TensorList tensors, at::TensorList out, std::string_view op
 void all_gather_into_tensor_(at::TensorList tensors, at::TensorList out);
 void reduce_scatter_(at::TensorList tensors, at::TensorList out, std::string_view op);
 void all_to_all_single_(at::TensorList tensors, at::TensorList out,
-                        at::OptionalIntArrayRef split_sizes);
+                        at::OptionalSymIntArrayRef split_sizes);
 
-// These allocate, since their results are views of their buffers. Lists over ranks are
-// concatenated: all of rank 0's tensors come first.
+// These take checked arguments, and allocate: their results are views of their buffers. Lists over
+// ranks are concatenated: all of rank 0's tensors come first.
 Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devices,
                             int64_t buffer_size);
 Tensors reduce_add_coalesced(at::TensorList inputs, int64_t ranks, at::Device destination,

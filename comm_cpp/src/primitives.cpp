@@ -1,4 +1,4 @@
-#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 #include <gpucomm/primitives.h>
 
 #include <algorithm>
@@ -33,6 +33,7 @@ Tensors broadcast(const at::Tensor& tensor, Devices requested) {
     out = sparse::broadcast(tensor, devices);
   } else {
     bool may_share = !tracked;
+    out.reserve(devices.size());
     for (const auto device : devices) {
       const bool shares = device == tensor.device() && std::exchange(may_share, false);
       out.push_back(shares ? tensor : empty_like_on(tensor, device));
@@ -66,17 +67,14 @@ at::Tensor gather(at::TensorList tensors, int64_t dim, Destination destination) 
   const Check check("gather");
   dim = check.pieces(tensors, dim);
   const auto device = check.destination(destination, tensors[0]);
-  std::vector<int64_t> sizes;
+  const auto sizes = sizes_along(tensors, dim);
   at::DimVector shape(tensors[0].sizes());
-  shape[dim] = 0;
-  for (const auto& tensor : tensors) {
-    shape[dim] += sizes.emplace_back(tensor.size(dim));
-  }
+  shape[dim] = c10::sum_integers(sizes);
   at::Tensor out;
   if (const BelowAutograd below; tensors[0].is_sparse()) {
     out = sparse::gather(tensors, dim, device);
   } else {
-    out = at::empty(shape, tensors[0].options().device(device), common_format(tensors));
+    out = allocate(shape, common_format(tensors), tensors[0].options().device(device));
     ops::gather_(tensors, out, dim);
   }
   if (autograd::is_tracked(tensors)) {

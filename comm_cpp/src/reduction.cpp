@@ -44,8 +44,8 @@ Reduction reduction_named(std::string_view name) {
   return static_cast<Reduction>(found - kReductionNames.begin());
 }
 
-FlatReduction::FlatReduction(at::TensorList inputs, at::TensorList out, Reduction requested,
-                             at::IntArrayRef strides)
+DenseReduction::DenseReduction(at::TensorList inputs, at::TensorList out, Reduction requested,
+                               at::IntArrayRef strides)
     : op(requested) {
   const auto dtype = inputs[0].scalar_type();
   const auto wide = accumulation_type(dtype, op);
@@ -57,26 +57,28 @@ FlatReduction::FlatReduction(at::TensorList inputs, at::TensorList out, Reductio
       (dtype == at::kUInt32 || dtype == at::kUInt64)) {
     top_bit_ = dtype == at::kUInt32 ? INT32_MIN : INT64_MIN;
   }
+  const auto in_basic_type = [&](at::Tensor dense) {
+    return basic == wide ? dense : as_flat(dense, basic);
+  };
   terms.reserve(inputs.size());
   for (const auto& input : inputs) {
-    const auto widened = wide == dtype ? safe_from(input, out) : input.to(wide);
-    auto term = as_flat(stored_as(widened, strides), basic);
+    auto term =
+        in_basic_type(stored_as(wide == dtype ? safe_from(input, out) : input.to(wide), strides));
     terms.push_back(top_bit_ ? term.bitwise_xor(*top_bit_) : std::move(term));
   }
   totals.reserve(out.size());
-  landings_.reserve(out.size());
   for (const auto& target : out) {
-    totals.push_back(as_flat(landings_.emplace_back(target, strides, wide).buffer(), basic));
+    totals.push_back(in_basic_type(landings_.add(target, strides, wide)));
   }
 }
 
-void FlatReduction::finish() const {
+void DenseReduction::finish() const {
   if (top_bit_) {
     for (const auto& total : totals) {
       total.bitwise_xor_(*top_bit_);
     }
   }
-  gpucomm::finish(landings_);
+  landings_.finish();
 }
 
 }  // namespace gpucomm

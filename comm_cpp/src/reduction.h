@@ -12,11 +12,11 @@ namespace gpucomm {
 const char* name_of(Reduction op);
 Reduction reduction_named(std::string_view name);
 
-// Restates a reduction of any dtype and layout as one that a transport knows: on flat tensors of a
+// Restates a reduction of any dtype and layout as one that a transport knows: on dense tensors of a
 // basic type, whose elements are all in the order of `strides`.
-class FlatReduction {
+class DenseReduction {
  public:
-  FlatReduction(at::TensorList inputs, at::TensorList out, Reduction op, at::IntArrayRef strides);
+  DenseReduction(at::TensorList inputs, at::TensorList out, Reduction op, at::IntArrayRef strides);
 
   // Brings `totals` to `out`.
   void finish() const;
@@ -26,7 +26,7 @@ class FlatReduction {
   Reduction op;
 
  private:
-  std::vector<Landing> landings_;
+  Landings landings_;
   // Flipping the top bit gives unsigned integers the order of signed ones.
   std::optional<int64_t> top_bit_;
 };

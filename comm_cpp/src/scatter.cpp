@@ -38,7 +38,14 @@ Tensors on_streams(const Check& check, const at::Tensor& tensor, Devices devices
       order_after(current_stream(tensor.device()), stream);
     }
   }
-  const c10::MultiStreamGuard guard(chosen);
+  // A guard that sets a GPU's stream twice would not restore it.
+  Streams last_of_each;
+  for (const auto stream : chosen) {
+    std::erase_if(last_of_each,
+                  [&](c10::Stream other) { return other.device() == stream.device(); });
+    last_of_each.push_back(stream);
+  }
+  const c10::MultiStreamGuard guard(last_of_each);
   auto pieces = send();
   // Ranks that share a GPU were all served on the last of their streams.
   auto stream = chosen.begin();
@@ -55,6 +62,7 @@ Tensors on_streams(const Check& check, const at::Tensor& tensor, Devices devices
 Tensors scatter_dense(const at::Tensor& tensor, Devices devices, at::IntArrayRef sizes, int64_t dim,
                       bool may_share) {
   Tensors out;
+  out.reserve(sizes.size());
   int64_t start = 0;
   for (size_t rank = 0; rank < sizes.size(); start += sizes[rank++]) {
     if (devices[rank] == tensor.device() && std::exchange(may_share, false)) {

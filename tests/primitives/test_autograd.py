@@ -1,27 +1,9 @@
 import pytest
 import torch
+from calls import each_call
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import gpucomm
-
-
-def _coalesced_copies(x, ranks):
-    return [copy for own in gpucomm.broadcast_coalesced([x[0], x[0].sum()], ranks) for copy in own]
-
-
-# Each gets one tensor for each rank.
-CALLS = {
-    "broadcast": lambda x, ranks: gpucomm.broadcast(x[0], ranks),
-    "scatter": lambda x, ranks: gpucomm.scatter(x[0], ranks[::-1], dim=-1),
-    "gather": lambda x, ranks: [gpucomm.gather(x, 1, ranks[-1])],
-    "gather_to_cpu": lambda x, ranks: [gpucomm.gather(x, 0, None)],
-    "reduce_add": lambda x, ranks: [gpucomm.reduce_add(x, ranks[-1])],
-    "broadcast_coalesced": _coalesced_copies,
-    "reduce_add_coalesced": lambda x, ranks: gpucomm.reduce_add_coalesced(
-        [[tensor, tensor.sum()] for tensor in x], ranks[0]
-    ),
-}
-each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
 @each_call
@@ -31,7 +13,7 @@ def test_first_and_second_derivatives(ranks, call, dtype):
         results = call([x.to(rank) for x, rank in zip(inputs, ranks, strict=True)], ranks)
         return torch.cat([(result * result).flatten().cpu() for result in results])
 
-    inputs = [torch.randn(2, 3, dtype=dtype, requires_grad=True) for _ in ranks]
+    inputs = [torch.randn(len(ranks), 3, dtype=dtype, requires_grad=True) for _ in ranks]
     assert gradcheck(function, inputs, fast_mode=True)
     assert gradgradcheck(function, inputs, fast_mode=True)
 
@@ -43,7 +25,7 @@ def test_a_loss_on_one_result_alone(ranks, call):
             call([x.to(rank) for x, rank in zip(inputs, ranks, strict=True)], ranks)[-1].sum().cpu()
         )
 
-    inputs = [torch.randn(2, 3, dtype=torch.float64, requires_grad=True) for _ in ranks]
+    inputs = [torch.randn(len(ranks), 3, dtype=torch.float64, requires_grad=True) for _ in ranks]
     assert gradcheck(loss, inputs, fast_mode=True)
 
 
@@ -74,6 +56,16 @@ def test_writing_out_invalidates_a_saved_tensor(four_ranks):
     gpucomm.broadcast(torch.zeros(2, device=four_ranks[0]), out=[saved])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("op", ["prod", "min", "max"])
+@pytest.mark.parametrize("call", [gpucomm.all_reduce, gpucomm.reduce_scatter])
+def test_a_reduction_with_no_gradient_raises(call, op):
+    inputs = [torch.ones(2), torch.ones(2, requires_grad=True)]
+    with pytest.raises(ValueError, match=f"op '{op}' is not differentiable"):
+        call(inputs, op)
+    with torch.no_grad():
+        assert call(inputs, op)[0][0] == 1
 
 
 def test_a_tangent_is_refused_and_not_dropped():

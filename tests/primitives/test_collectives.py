@@ -9,12 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import DTYPES, assert_all_hold, dtypes, layouts, place, shapes, values
 
-from gpucomm.collectives import (
-    all_gather_into_tensor,
-    all_reduce,
-    all_to_all_single,
-    reduce_scatter,
-)
+from gpucomm import all_gather_into_tensor, all_reduce, all_to_all_single, reduce_scatter
 
 COMBINE = {
     "sum": torch.add,

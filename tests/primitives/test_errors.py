@@ -6,11 +6,15 @@ import pytest
 import torch
 
 from gpucomm import (
+    all_gather_into_tensor,
+    all_reduce,
+    all_to_all_single,
     broadcast,
     broadcast_coalesced,
     gather,
     reduce_add,
     reduce_add_coalesced,
+    reduce_scatter,
     scatter,
 )
 from machine import IS_SIMULATED, cudasim, gpu, on_gpus
@@ -72,6 +76,59 @@ BAD_CALLS = {
     "inputs[1][1] has shape [2]": lambda x, r: reduce_add_coalesced(
         [[x[0], x[0]], [x[1], x[1][0]]]
     ),
+    "op is 'total', but must be one of sum, mean, prod, min, max": lambda x, r: all_reduce(
+        x, "total"
+    ),
+    "op is 0, but must be a name": lambda x, r: all_reduce(x, 0),
+    "torch.int32, but op 'mean' needs a floating": lambda x, r: all_reduce(
+        [x[0].view(torch.int32)], "mean"
+    ),
+    "torch.complex64, but op 'min' needs a real": lambda x, r: reduce_scatter(
+        [x[0].view(torch.complex64)], "min"
+    ),
+    "tensors[1] has shape [3, 2] and tensors[0] has [4, 2]": lambda x, r: all_reduce(
+        [x[0], x[1][1:]]
+    ),
+    "out has 3 tensors, but must have one for each of the 4 ranks": lambda x, r: all_reduce(
+        x, out=x[:3]
+    ),
+    "out[0] overlaps tensors[0]": lambda x, r: all_reduce([x[0][1:]], out=[x[0][:3]]),
+    "out[0] overlaps tensors[1]": lambda x, r: all_reduce(
+        [x[0][0], x[0][1]], out=[x[0][1], x[0][0]]
+    ),
+    "out[1] overlaps out[0] in": lambda x, r: all_reduce([x[0][:, 0]] * 2, out=[x[0][:, 1]] * 2),
+    "a tensor requires grad, but a call with out=": lambda x, r: all_reduce(
+        [x[0].detach().requires_grad_()], out=x[:1]
+    ),
+    "tensors[0] is 0-dimensional": lambda x, r: all_gather_into_tensor([x[0][0, 0]]),
+    "must add up to the size of out[0], 4": lambda x, r: all_gather_into_tensor(x, out=x),
+    "out[0] overlaps tensors[0] in": lambda x, r: all_gather_into_tensor(
+        [tensor[1:2] for tensor in x], out=x
+    ),
+    "tensors[0] has 4 rows, but must split equally among the 3 ranks": lambda x, r: reduce_scatter(
+        x[:3]
+    ),
+    "[2, 2, 2, 2] along dim 0, but must add up to the size of tensors[0], 4": lambda x, r: (
+        reduce_scatter(x, out=[tensor[:2] for tensor in x])
+    ),
+    "out[1] overlaps tensors[1]": lambda x, r: reduce_scatter(x, out=[tensor[:1] for tensor in x]),
+    "tensors[1] has 3 rows, but must split equally": lambda x, r: all_to_all_single(
+        [x[0], x[1][1:]]
+    ),
+    "split_sizes has 1 lists": lambda x, r: all_to_all_single(x, [[1] * 4]),
+    "split_sizes[0] is a int, but must be a list": lambda x, r: all_to_all_single(x, [1] * 4),
+    "split_sizes[1] is [4], but must have one entry": lambda x, r: all_to_all_single(
+        x[:2], [[2, 2], [4]]
+    ),
+    "split_sizes[1] is [1, 2], but must add up to 4": lambda x, r: all_to_all_single(
+        x[:2], [[2, 2], [1, 2]]
+    ),
+    "split_sizes[0] is [5, -1], but no entry": lambda x, r: all_to_all_single(
+        x[:2], [[5, -1], [2, 2]]
+    ),
+    "out[0] has 4 rows, but must have the 8 that": lambda x, r: all_to_all_single(
+        x[:2], [[4, 0]] * 2, out=x[:2]
+    ),
 }
 
 
@@ -99,6 +156,18 @@ def test_coalesced_tensors_must_share_a_device():
 def test_a_stream_must_be_on_its_ranks_device():
     with pytest.raises(ValueError, match=r"streams\[0\] is on cuda:0, but must be on .* cpu"):
         scatter(torch.ones(2), ["cpu"], streams=[torch.cuda.Stream(0)])
+
+
+@on_gpus(1)
+def test_out_must_be_on_its_ranks_device():
+    with pytest.raises(ValueError, match=r"out\[0\] is on cuda:0, but must be on .* cpu"):
+        all_reduce([torch.ones(1)], out=[torch.ones(1, device=gpu(0))])
+
+
+def test_an_overlap_between_storages_is_seen():
+    memory = torch.arange(4.0).numpy()
+    with pytest.raises(ValueError, match=r"out\[0\] overlaps tensors\[0\]"):
+        all_reduce([torch.from_numpy(memory[:3])], out=[torch.from_numpy(memory[1:])])
 
 
 def test_an_inference_tensor_is_not_written_outside_inference_mode():

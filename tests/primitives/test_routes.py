@@ -58,3 +58,29 @@ class TestCounts:
         assert report.races == []
         if torch.cuda.can_device_access_peer(0, 1):
             assert report.bytes_from_host == report.bytes_to_host == tensor.nbytes
+
+    @pytest.mark.parametrize(
+        "call", [gpucomm.all_reduce, gpucomm.all_gather_into_tensor, gpucomm.reduce_scatter]
+    )
+    def test_a_collective_is_one_of_nccls(self, call):
+        inputs = [torch.ones(8, 3, device=rank) for rank in gpus(4)]
+        with cudasim.watch() as report:
+            call(inputs)
+        assert (report.nccl_collectives, report.device_calls, report.races) == (1, 4, [])
+
+    def test_an_idle_rank_costs_no_further_communicator(self):
+        inputs = [torch.ones(rows, device=rank) for rank, rows in enumerate([3, 3, 3, 0])]
+        gpucomm.all_gather_into_tensor(inputs)
+        with cudasim.watch() as report:
+            gpucomm.all_to_all_single(inputs, [[1, 1, 1, 0]] * 3 + [[0] * 4])
+        assert (report.nccl_inits, report.nccl_pairs, report.races) == (0, 6, [])
+
+    @pytest.mark.parametrize(
+        ("ranks", "piece", "sends"), [(4, 256, 3), (4, 1 << 19, 0), (2, 256, 0)]
+    )
+    def test_a_scatter_chooses_by_size(self, ranks, piece, sends):
+        gpucomm.all_reduce([torch.ones(1, device=rank) for rank in gpus(ranks)])
+        source = torch.ones(ranks, piece, device=gpu(0))
+        with cudasim.watch() as report:
+            gpucomm.scatter(source, gpus(ranks))
+        assert (report.nccl_pairs, report.races) == (sends, [])

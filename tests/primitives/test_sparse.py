@@ -55,3 +55,28 @@ def test_coalesced_calls_mix_sparse_and_dense(ranks):
         assert_all_hold(copies, expected, [rank] * 3)
     totals = gpucomm.reduce_add_coalesced(by_rank, None)
     assert_all_hold(totals, [tensor * len(ranks) for tensor in expected], [CPU] * 3)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        gpucomm.all_reduce,
+        lambda x, **out: gpucomm.all_reduce(x, "mean", **out),
+        gpucomm.all_gather_into_tensor,
+        gpucomm.reduce_scatter,
+        gpucomm.all_to_all_single,
+    ],
+)
+def test_collectives(four_ranks, call):
+    terms = [sparse() for _ in four_ranks]
+    expected = [result.to_sparse() for result in call([term.to_dense() for term in terms])]
+    inputs = [term.to(rank) for term, rank in zip(terms, four_ranks, strict=True)]
+    assert_all_hold(call(inputs), expected, four_ranks)
+    out = [sparse(x.shape).to(rank) for x, rank in zip(expected, four_ranks, strict=True)]
+    call(inputs, out=out)
+    assert_all_hold(out, expected, four_ranks)
+
+
+def test_only_sums_and_means():
+    with pytest.raises(ValueError, match="op is 'max', but sparse tensors can only take sum"):
+        gpucomm.all_reduce([sparse()] * 2, "max")

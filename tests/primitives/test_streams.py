@@ -8,7 +8,7 @@ import torch
 import gpucomm
 from machine import CPU, cudasim, gpu, gpus, on_gpus
 
-SIZE = 1 << 15  # floats; past the size below which an upload takes a short cut
+SIZE = 3 << 15  # floats; past the size below which an upload takes a short cut
 
 # Each gets one tensor of ones for each rank, and gives results and the value that they hold.
 CALLS = {
@@ -21,6 +21,11 @@ CALLS = {
         gpucomm.reduce_add_coalesced([[tensor] for tensor in x], ranks[0]),
         len(ranks),
     ),
+    "all_reduce": lambda x, ranks: (gpucomm.all_reduce(x), len(ranks)),
+    "all_reduce_max": lambda x, ranks: (gpucomm.all_reduce(x, "max"), 1),
+    "all_gather_into_tensor": lambda x, ranks: (gpucomm.all_gather_into_tensor(x), 1),
+    "reduce_scatter": lambda x, ranks: (gpucomm.reduce_scatter(x, "mean"), 1),
+    "all_to_all_single": lambda x, ranks: (gpucomm.all_to_all_single(x), 1),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -87,6 +92,7 @@ def test_scatter_onto_given_streams(source):
     ranks = [gpu(i % torch.cuda.device_count()) for i in (0, 1, 1, 2)]
     streams = [torch.cuda.Stream(rank) for rank in ranks]
     pieces = gpucomm.scatter(slowly_made_ones(source), ranks, streams=streams)
+    assert all(torch.cuda.current_stream(rank) == torch.cuda.default_stream(rank) for rank in ranks)
     doubled = []
     for piece, stream in zip(pieces, streams, strict=True):
         with torch.cuda.stream(stream):

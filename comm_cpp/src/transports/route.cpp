@@ -8,6 +8,10 @@
 namespace gpucomm::transports {
 namespace {
 
+// From this size on, the events around a peer copy take less time than the copy before it. It then
+// beats a send, since it starts sooner and needs none of the GPU's cores.
+constexpr size_t kLongCopyBytes = size_t{2} << 20;
+
 thread_local bool passing_device_set = false;
 
 const Transport& among(at::TensorList ranks, Pattern pattern) {
@@ -23,7 +27,7 @@ PassingDeviceSet::~PassingDeviceSet() { passing_device_set = was_passing_; }
 
 bool PassingDeviceSet::is_active() { return passing_device_set; }
 
-Route choose_route(Pattern pattern, Devices ranks, at::Device root) {
+Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes) {
   if (root.is_cpu() || std::ranges::any_of(ranks, &at::Device::is_cpu)) {
     return {host_transport(), "the CPU takes part"};
   }
@@ -42,7 +46,12 @@ Route choose_route(Pattern pattern, Devices ranks, at::Device root) {
   if (pattern == Pattern::kSum && !root_is_rank) {
     return {peer_transport(), "the destination holds no input"};
   }
-  if (std::ranges::any_of(current_streams(devices), is_capturing)) {
+  if (pattern == Pattern::kMove && (gpus.size() == 2 || bytes >= kLongCopyBytes)) {
+    return {peer_transport(),
+            "one copy, or a few long ones, are quicker than a launch on every GPU"};
+  }
+  if (std::ranges::any_of(devices,
+                          [](at::Device gpu) { return is_capturing(current_stream(gpu)); })) {
     return {peer_transport(), "a CUDA graph is being captured"};
   }
   if (const char* obstacle = nccl::obstacle()) {
@@ -59,7 +68,10 @@ Route choose_route(Pattern pattern, Devices ranks, at::Device root) {
 
 void move(Transfers transfers) {
   std::vector<at::Device> devices;
+  devices.reserve(transfers.size() + 1);
+  size_t largest = 0;
   for (const auto& [source, target] : transfers) {
+    largest = std::max(largest, source.nbytes());
     for (const auto device : {source.device(), target.device()}) {
       if (std::ranges::find(devices, device) == devices.end()) {
         devices.push_back(device);
@@ -67,7 +79,7 @@ void move(Transfers transfers) {
     }
   }
   if (!devices.empty()) {
-    choose_route(Pattern::kMove, devices, devices[0]).transport.move(transfers, devices);
+    choose_route(Pattern::kMove, devices, devices[0], largest).transport.move(transfers, devices);
   }
 }
 

@@ -1,8 +1,6 @@
 // The collectives that any transport gets from its `move` and `broadcast`.
 #include "transport.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <bit>
 
@@ -74,13 +72,13 @@ void Transport::all_reduce(at::TensorList terms, at::TensorList totals, Reductio
 }
 
 void Transport::all_gather(at::TensorList pieces, at::TensorList wholes) const {
-  const auto parts = split_each(wholes, sizes_along(pieces, 0));
+  const auto parts = split_each(wholes, pieces);
   exchange(*this, devices_of(pieces),
            [&](size_t from, size_t to) { return Transfer{pieces[from], parts[from][to]}; });
 }
 
 void Transport::reduce_scatter(at::TensorList terms, at::TensorList totals, Reduction op) const {
-  auto parts = split_each(terms, sizes_along(totals, 0));
+  auto parts = split_each(terms, totals);
   exchange(*this, devices_of(terms), [&](size_t from, size_t to) {
     auto& part = parts[to][from];
     auto sent = std::exchange(part, inbox_for(part, totals[to].device()));

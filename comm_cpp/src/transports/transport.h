@@ -14,8 +14,9 @@ using Transfers = at::ArrayRef<Transfer>;
 
 // Works on the current streams, and keeps the stream contract of primitives.h. No tensor is a
 // conjugate view, and none is empty but for some ranks' pieces in the last three calls. Outside
-// `move`, all are flat and contiguous. Reductions are of real types that NCCL has, or are products
-// of complex ones. A result may be the very memory of the input that it replaces.
+// `move`, all are dense, with their elements in one order. Reductions are of real types that NCCL
+// has, or are products of complex ones. A result may be the very memory of the input that it
+// replaces.
 //
 // A transport needs only `move` and `broadcast`; transport.cpp builds the rest from those.
 class Transport {
@@ -52,7 +53,8 @@ struct Route {
   const char* reason;
 };
 
-Route choose_route(Pattern pattern, Devices ranks, at::Device root);
+// For `kMove`, `bytes` is the size of the largest copy.
+Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes = 0);
 
 // Each of these chooses a route, and takes it.
 void move(Transfers transfers);

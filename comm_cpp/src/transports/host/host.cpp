@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "../../layout.h"
-#include "../transport.h"
+#include "../copy.h"
 #include "reduce.h"
 #include "staging.h"
 
@@ -31,10 +31,11 @@ void mean_from_sum(at::TensorList terms, const at::Tensor& total) {
   for (const auto& term : terms) {
     widened.push_back(term.to(wide));
   }
-  const Landing sum(total, total.strides(), wide);
-  transports::reduce(widened, sum.buffer(), Reduction::kSum);
-  sum.buffer().div_(std::ssize(terms));
-  sum.finish();
+  Landings landings;
+  const auto sum = landings.add(total, total.strides(), wide);
+  transports::reduce(widened, sum, Reduction::kSum);
+  sum.div_(std::ssize(terms));
+  landings.finish();
 }
 
 class HostTransport final : public Transport {
@@ -43,6 +44,7 @@ class HostTransport final : public Transport {
 
   void move(Transfers transfers, Devices /*ranks*/) const override {
     std::vector<Transfer> crossing;
+    crossing.reserve(transfers.size());
     std::vector<Transfer> among_gpus;
     for (const auto& transfer : transfers) {
       if (transfer.source.is_cpu() != transfer.target.is_cpu()) {
@@ -50,7 +52,7 @@ class HostTransport final : public Transport {
       } else if (transfer.source.is_cuda()) {
         among_gpus.push_back(transfer);
       } else {
-        transfer.target.copy_(transfer.source);
+        copy_on_one_stream(transfer);
       }
     }
     transports::move(among_gpus);
@@ -62,11 +64,15 @@ class HostTransport final : public Transport {
     if (source.is_cuda()) {
       transports::broadcast(source, sides.same);
     } else {
-      for (const auto& target : sides.same) {
-        target.copy_(source);
-      }
+      host::copy(source, sides.same);
     }
-    if (!sides.across.empty()) {
+    if (source.is_cpu() && source.nbytes() <= host::kSmallBytes) {
+      std::vector<Transfer> uploads;
+      for (const auto& target : sides.across) {
+        uploads.push_back({source, target});
+      }
+      host::stage(uploads);
+    } else if (!sides.across.empty()) {
       host::stage(Transfer{source, sides.across[0]});
       const PassingDeviceSet passing(true);  // the upload takes longer than any way to spread it
       transports::broadcast(sides.across[0], at::TensorList(sides.across).slice(1));
@@ -102,7 +108,7 @@ class HostTransport final : public Transport {
   }
 
   void all_gather(at::TensorList pieces, at::TensorList wholes) const override {
-    auto parts = split_each(wholes, sizes_along(pieces, 0));
+    auto parts = split_each(wholes, pieces);
     for (size_t rank = 0; rank < pieces.size(); ++rank) {
       if (pieces[rank].numel() > 0) {
         std::erase_if(parts[rank],
@@ -113,7 +119,7 @@ class HostTransport final : public Transport {
   }
 
   void reduce_scatter(at::TensorList terms, at::TensorList totals, Reduction op) const override {
-    const auto parts = split_each(terms, sizes_along(totals, 0));
+    const auto parts = split_each(terms, totals);
     for (size_t rank = 0; rank < totals.size(); ++rank) {
       if (totals[rank].numel() > 0) {
         transports::reduce(parts[rank], totals[rank], op);

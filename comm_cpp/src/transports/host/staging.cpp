@@ -3,19 +3,22 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
+#include <map>
 #include <numeric>
 
 #include "../../layout.h"
 #include "../../streams.h"
+#include "../copy.h"
 
 namespace gpucomm::transports::host {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{4} << 20;
 constexpr size_t kPiecesInFlight = 16;
-// An upload this small is left to finish by itself, which saves the side stream and the wait.
-constexpr size_t kSmallBytes = size_t{64} << 10;
+// The most that a call uploads to one GPU ahead of the work that is queued there.
+constexpr size_t kBytesAhead = size_t{256} << 20;
 
 void cut(const Transfer& transfer, std::vector<Transfer>& pieces) {
   const auto& [source, target] = transfer;
@@ -49,16 +52,14 @@ std::vector<Transfer> pieces_of(const Transfer& transfer) {
   return pieces;
 }
 
-at::Tensor pinned_like(const at::Tensor& on_cpu) {
-  return at::empty(on_cpu.sizes(), on_cpu.options().pinned_memory(true));
-}
-
 bool needs_staging(const at::Tensor& on_cpu) {
   return !on_cpu.is_contiguous() || !on_cpu.is_pinned();
 }
 
 class Pipeline {
  public:
+  explicit Pipeline(size_t largest_piece) : buffer_bytes_(static_cast<int64_t>(largest_piece)) {}
+
   void push(const Transfer& piece) {
     if (in_flight_.size() == kPiecesInFlight) {
       retire_oldest();
@@ -79,16 +80,30 @@ class Pipeline {
     at::Tensor target;  // where a staged download has yet to be copied
   };
 
+  // The buffers take turns, so the piece that last used one has been retired. Freeing them instead
+  // would double their number, since the allocator waits for the copies queued meanwhile.
+  at::Tensor buffer_for(const at::Tensor& on_cpu) {
+    auto& buffer = buffers_[staged_++ % kPiecesInFlight];
+    if (!buffer.defined()) {
+      buffer = at::empty({buffer_bytes_}, at::TensorOptions(at::kByte).pinned_memory(true));
+    }
+    return buffer.narrow(0, 0, on_cpu.nbytes()).view(on_cpu.scalar_type()).view(on_cpu.sizes());
+  }
+
   // The target's memory may be in use by work that is queued on the current stream. Uploading to
   // memory of the side stream means that the CPU waits for the copy alone, not for that work.
   void upload(const Transfer& piece) {
     const auto& [source, target] = piece;
-    if (source.nbytes() <= kSmallBytes) {
-      // The allocator keeps pinned memory from reuse until the copy has finished.
-      target.copy_(pinned_like(source).copy_(source), /*non_blocking=*/true);
+    auto pinned = source;
+    if (needs_staging(source)) {
+      pinned = buffer_for(source);
+      copy_on_one_stream({source, pinned});
+    }
+    if ((bytes_ahead_[target.get_device()] += source.nbytes()) > kBytesAhead) {
+      target.copy_(pinned, /*non_blocking=*/true);
+      in_flight_.push_back({record_event(current_stream(target.device())), pinned, {}});
       return;
     }
-    const auto pinned = needs_staging(source) ? pinned_like(source).copy_(source) : source;
     const auto side = side_stream(target.device(), SideJob::kUpload);
     at::Tensor arrived;
     {
@@ -105,7 +120,7 @@ class Pipeline {
     const auto& [source, target] = piece;
     const c10::DeviceGuard guard(source.device());
     const bool is_staged = needs_staging(target);
-    const auto pinned = is_staged ? pinned_like(target) : target;
+    const auto pinned = is_staged ? buffer_for(target) : target;
     pinned.copy_(source, /*non_blocking=*/true);
     in_flight_.push_back(
         {record_event(current_stream(source.device())), pinned, is_staged ? target : at::Tensor()});
@@ -115,23 +130,84 @@ class Pipeline {
     const auto& [done, pinned, target] = in_flight_.front();
     done.synchronize();
     if (target.defined()) {
-      target.copy_(pinned);
+      copy_on_one_stream({pinned, target});
     }
     in_flight_.pop_front();
   }
 
+  const int64_t buffer_bytes_;
+  std::array<at::Tensor, kPiecesInFlight> buffers_;
+  size_t staged_ = 0;
   std::deque<InFlight> in_flight_;
+  std::map<c10::DeviceIndex, size_t> bytes_ahead_;
 };
+
+// These are left to finish by themselves, which saves the side stream and the wait.
+void upload_small(Transfers uploads) {
+  const at::Tensor* known = nullptr;  // the sources usually share a storage
+  bool is_pinned = false;
+  for (const auto& upload : uploads) {
+    const auto& [source, target] = upload;
+    if (!known || !known->is_alias_of(source)) {
+      known = &source;
+      is_pinned = source.is_pinned();
+    }
+    if (is_pinned) {  // the GPU would read it later. The allocator keeps a copy until then.
+      const auto copy = at::empty(source.sizes(), source.options().pinned_memory(true));
+      target.copy_(copy.copy_(source), /*non_blocking=*/true);
+    } else {
+      copy_on_one_stream(upload);
+    }
+  }
+}
+
+// These share one pinned buffer, and need no events.
+void download_small(Transfers downloads) {
+  int64_t numel = 0;
+  for (const auto& download : downloads) {
+    numel += download.source.numel();
+  }
+  const auto pinned = at::empty({numel}, downloads[0].target.options().pinned_memory(true));
+  Tensors arrived;
+  arrived.reserve(downloads.size());
+  int64_t start = 0;
+  for (const auto& [source, target] : downloads) {
+    arrived.push_back(alias(pinned, source.sizes(), dense_strides(source), start));
+    copy_on_one_stream({source, arrived.back()});
+    start += source.numel();
+  }
+  for (size_t i = 0; i < downloads.size(); ++i) {
+    const auto gpu = downloads[i].source.device();
+    const c10::DeviceGuard guard(gpu);
+    current_stream(gpu).synchronize();
+    copy_on_one_stream({arrived[i], downloads[i].target});
+  }
+}
 
 }  // namespace
 
 void stage(Transfers transfers) {
+  const auto all_are_small_from = [&](at::DeviceType side) {
+    return transfers.size() * kSmallBytes <= kPieceBytes &&
+           std::ranges::all_of(transfers, [&](const Transfer& transfer) {
+             return transfer.source.device().type() == side &&
+                    transfer.source.nbytes() <= kSmallBytes;
+           });
+  };
+  if (all_are_small_from(at::kCPU)) {
+    return upload_small(transfers);
+  }
+  if (all_are_small_from(at::kCUDA)) {
+    return download_small(transfers);
+  }
   std::vector<std::vector<Transfer>> pieces;
   size_t rounds = 0;
+  size_t largest = 0;
   for (const auto& transfer : transfers) {
     rounds = std::max(rounds, pieces.emplace_back(pieces_of(transfer)).size());
+    largest = std::max(largest, pieces.back()[0].source.nbytes());
   }
-  Pipeline pipeline;
+  Pipeline pipeline(largest);
   for (size_t round = 0; round < rounds; ++round) {
     for (const auto& of_transfer : pieces) {
       if (round < of_transfer.size()) {

@@ -44,6 +44,7 @@ std::vector<Communicator> connect(const GpuSet& gpus) {
 }  // namespace
 
 GpuSet::GpuSet(Devices gpus) {
+  indices_.reserve(gpus.size());
   std::ranges::transform(gpus, std::back_inserter(indices_), &at::Device::index);
   std::ranges::sort(indices_);
   indices_.erase(std::unique(indices_.begin(), indices_.end()), indices_.end());

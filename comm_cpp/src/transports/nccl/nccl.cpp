@@ -3,7 +3,7 @@
 
 #include "../../checks.h"
 #include "../../layout.h"
-#include "../transport.h"
+#include "../copy.h"
 #include "clique.h"
 
 namespace gpucomm::transports {
@@ -81,15 +81,15 @@ class NcclTransport final : public Transport {
 
   void move(Transfers transfers, Devices ranks) const override {
     std::vector<Transfer> dense;
-    std::vector<Landing> landings;
+    dense.reserve(transfers.size());
+    Landings landings;
     for (const auto& [source, target] : transfers) {
       if (source.device() == target.device()) {
-        target.copy_(source);
+        copy_on_one_stream({source, target});
         continue;
       }
       const auto strides = dense_strides(target.is_non_overlapping_and_dense() ? target : source);
-      dense.push_back(
-          {stored_as(source, strides), landings.emplace_back(target, strides).buffer()});
+      dense.push_back({stored_as(source, strides), landings.add(target, strides)});
     }
     const GpuSet gpus(ranks);
     nccl::launch(gpus, [&](Group& group) {
@@ -100,17 +100,18 @@ class NcclTransport final : public Transport {
                   kBytes, gpus.rank_of(source.device()));
       }
     });
-    finish(landings);
+    landings.finish();
   }
 
   void broadcast(const at::Tensor& source, at::TensorList targets) const override {
-    auto receivers = targets.vec();
-    if (std::ranges::find(targets, source.device(), &at::Tensor::device) == targets.end()) {
-      receivers.push_back(source);  // in place, which writes nothing
+    auto devices = devices_of(targets);
+    if (std::ranges::find(devices, source.device()) == devices.end()) {
+      devices.push_back(source.device());  // in place, which writes nothing
     }
-    const GpuSet gpus(devices_of(receivers));
+    const GpuSet gpus(devices);
     nccl::launch(gpus, [&](Group& group) {
-      for (const auto& receiver : receivers) {
+      for (size_t i = 0; i < devices.size(); ++i) {
+        const auto& receiver = i < targets.size() ? targets[i] : source;
         const auto& sent = receiver.device() == source.device() ? source : receiver;
         group.add(receiver.device(), &Library::broadcast, sent.const_data_ptr(),
                   const_cast<void*>(receiver.const_data_ptr()), source.nbytes(), kBytes,
@@ -167,7 +168,7 @@ class NcclTransport final : public Transport {
         }
       });
     }
-    const auto parts = split_each(terms, sizes_along(totals, 0));
+    const auto parts = split_each(terms, totals);
     nccl::launch(gpus, [&](Group& group) {
       for (size_t i = 0; i < totals.size(); ++i) {
         if (totals[i].numel() > 0) {

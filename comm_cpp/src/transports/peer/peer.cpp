@@ -10,7 +10,7 @@
 #include <bit>
 
 #include "../../layout.h"
-#include "../transport.h"
+#include "../copy.h"
 
 namespace gpucomm::transports {
 namespace {
@@ -33,8 +33,12 @@ class PeerTransport final : public Transport {
   const char* name() const override { return "peer"; }
 
   void move(Transfers transfers, Devices /*ranks*/) const override {
-    for (const auto& [source, target] : transfers) {
-      target.copy_(source);
+    for (const auto& transfer : transfers) {
+      if (transfer.source.device() == transfer.target.device()) {
+        copy_on_one_stream(transfer);
+      } else {
+        transfer.target.copy_(transfer.source);
+      }
     }
   }
 
@@ -44,7 +48,7 @@ class PeerTransport final : public Transport {
     for (const auto& target : targets) {
       const auto local = std::ranges::find(holders, target.device(), &at::Tensor::device);
       if (local != holders.end()) {
-        target.copy_(*local);
+        copy_on_one_stream({*local, target});
       } else {
         holders.push_back(target.copy_(holders[holders.size() - std::bit_floor(holders.size())]));
       }
@@ -56,10 +60,11 @@ class PeerTransport final : public Transport {
       return accumulate(terms, total, op);
     }
     // A sum of 16-bit floats may overflow where their mean does not.
-    const Landing sum(total, total.strides(), at::toOpMathType(total.scalar_type()));
-    accumulate(terms, sum.buffer(), Reduction::kSum);
-    sum.buffer().div_(std::ssize(terms));
-    sum.finish();
+    Landings landings;
+    const auto sum = landings.add(total, total.strides(), at::toOpMathType(total.scalar_type()));
+    accumulate(terms, sum, Reduction::kSum);
+    sum.div_(std::ssize(terms));
+    landings.finish();
   }
 
  private:
