@@ -20,6 +20,31 @@ int64_t aligned_offset(int64_t offset, const at::Tensor& tensor) {
   return (offset + step - 1) / step * step;
 }
 
+std::vector<Bucket> plan(at::TensorList tensors, int64_t limit,
+                         int64_t (*next_offset)(int64_t, const at::Tensor&)) {
+  std::vector<Bucket> buckets;
+  std::map<std::pair<at::ScalarType, bool>, size_t> open;  // the newest bucket of each kind
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto& tensor = tensors[i];
+    if (!tensor.defined()) {
+      continue;
+    }
+    const std::pair kind(tensor.scalar_type(), tensor.requires_grad());
+    const auto found = open.find(kind);
+    int64_t offset = found == open.end() ? 0 : next_offset(buckets[found->second].numel, tensor);
+    if (found == open.end() || (offset + tensor.numel()) * tensor.element_size() > limit) {
+      open[kind] = buckets.size();
+      buckets.push_back({kind.first, kind.second});
+      offset = 0;
+    }
+    auto& bucket = buckets[open[kind]];
+    bucket.slots.push_back(
+        {i, offset, tensor.numel(), at::DimVector(tensor.sizes()), dense_strides(tensor)});
+    bucket.numel = offset + tensor.numel();
+  }
+  return buckets;
+}
+
 }  // namespace
 
 at::Tensor Slot::view_in(const at::Tensor& flat) const {
@@ -72,27 +97,11 @@ at::Tensor Bucket::flatten(at::TensorList tensors) const {
 }
 
 std::vector<Bucket> plan_buckets(at::TensorList tensors, int64_t limit) {
-  std::vector<Bucket> buckets;
-  std::map<std::pair<at::ScalarType, bool>, size_t> open;  // the newest bucket of each kind
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto& tensor = tensors[i];
-    if (!tensor.defined()) {
-      continue;
-    }
-    const std::pair kind(tensor.scalar_type(), tensor.requires_grad());
-    const auto found = open.find(kind);
-    int64_t offset = found == open.end() ? 0 : aligned_offset(buckets[found->second].numel, tensor);
-    if (found == open.end() || (offset + tensor.numel()) * tensor.element_size() > limit) {
-      open[kind] = buckets.size();
-      buckets.push_back({kind.first, kind.second});
-      offset = 0;
-    }
-    auto& bucket = buckets[open[kind]];
-    bucket.slots.push_back(
-        {i, offset, tensor.numel(), at::DimVector(tensor.sizes()), dense_strides(tensor)});
-    bucket.numel = offset + tensor.numel();
-  }
-  return buckets;
+  return plan(tensors, limit, aligned_offset);
+}
+
+std::vector<Bucket> plan_tight_buckets(at::TensorList tensors, int64_t limit) {
+  return plan(tensors, limit, [](int64_t offset, const at::Tensor&) { return offset; });
 }
 
 bool fits_in_bucket(const at::Tensor& tensor) {

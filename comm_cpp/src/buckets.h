@@ -34,6 +34,9 @@ struct Bucket {
 // Each keeps its order of dimensions. Undefined tensors are left out.
 std::vector<Bucket> plan_buckets(at::TensorList tensors, int64_t limit);
 
+// The same without alignment, which leaves no gaps to fill.
+std::vector<Bucket> plan_tight_buckets(at::TensorList tensors, int64_t limit);
+
 // Whether a tensor is plain dense memory, as opposed to sparse or a subclass with its own kernels.
 bool fits_in_bucket(const at::Tensor& tensor);
 

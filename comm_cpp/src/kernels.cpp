@@ -154,12 +154,13 @@ Tensors broadcast_coalesced(at::TensorList tensors, std::vector<at::Device> devi
 Tensors reduce_add_coalesced(at::TensorList inputs, int64_t ranks, at::Device destination,
                              int64_t buffer_size) {
   const size_t count = inputs.size() / ranks;
-  hold(inputs);
   Tensors totals(count);
-  for (const auto& bucket : plan_buckets(inputs.slice(0, count), buffer_size)) {
+  for (const auto& bucket : plan_tight_buckets(inputs.slice(0, count), buffer_size)) {
     Tensors flats;
     for (int64_t rank = 0; rank < ranks; ++rank) {
-      flats.push_back(bucket.flatten(bucket.select(inputs.slice(rank * count, count))));
+      const auto terms = bucket.select(inputs.slice(rank * count, count));
+      hold(terms);
+      flats.push_back(bucket.flatten(terms));
     }
     const auto total = empty_like_on(flats[0], destination);
     reduce_add_(flats, total);

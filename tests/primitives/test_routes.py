@@ -76,8 +76,9 @@ class TestCounts:
         assert (report.nccl_inits, report.nccl_pairs, report.races) == (0, 6, [])
 
     @pytest.mark.parametrize(
-        ("ranks", "piece", "sends"), [(4, 256, 3), (4, 1 << 19, 0), (2, 256, 0)]
+        ("ranks", "piece", "sends"), [(8, 256, 7), (8, 1 << 19, 0), (4, 256, 0)]
     )
+    @on_gpus(8)
     def test_a_scatter_chooses_by_size(self, ranks, piece, sends):
         gpucomm.all_reduce([torch.ones(1, device=rank) for rank in gpus(ranks)])
         source = torch.ones(ranks, piece, device=gpu(0))

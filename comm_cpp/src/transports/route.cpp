@@ -12,6 +12,9 @@ namespace {
 // beats a send, since it starts sooner and needs none of the GPU's cores.
 constexpr size_t kLongCopyBytes = size_t{2} << 20;
 
+// Up to this many GPUs, even short copies finish before a launch on each of them would.
+constexpr size_t kFewGpus = 4;
+
 thread_local bool passing_device_set = false;
 
 const Transport& among(at::TensorList ranks, Pattern pattern) {
@@ -32,7 +35,7 @@ Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes
     return {host_transport(), "the CPU takes part"};
   }
   const bool root_is_rank = std::ranges::find(ranks, root) != ranks.end();
-  auto devices = ranks.vec();
+  c10::SmallVector<at::Device, 16> devices(ranks.begin(), ranks.end());
   if (!root_is_rank) {
     devices.push_back(root);
   }
@@ -46,9 +49,8 @@ Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes
   if (pattern == Pattern::kSum && !root_is_rank) {
     return {peer_transport(), "the destination holds no input"};
   }
-  if (pattern == Pattern::kMove && (gpus.size() == 2 || bytes >= kLongCopyBytes)) {
-    return {peer_transport(),
-            "one copy, or a few long ones, are quicker than a launch on every GPU"};
+  if (pattern == Pattern::kMove && (gpus.size() <= kFewGpus || bytes >= kLongCopyBytes)) {
+    return {peer_transport(), "few copies, or long ones, are quicker than a launch on every GPU"};
   }
   if (std::ranges::any_of(devices,
                           [](at::Device gpu) { return is_capturing(current_stream(gpu)); })) {

@@ -3,7 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <map>
@@ -18,12 +18,15 @@ struct Cliques {
   // Held for a whole launch, which gives all collectives one order on every GPU.
   std::mutex mutex;
   std::map<std::vector<int>, std::vector<Communicator>> by_gpus;
-  const pid_t process = getpid();
+  bool is_inherited = false;  // by a forked child
 };
 
 // Never destroyed: CUDA may have shut down by the time static destructors run.
 Cliques& cliques() {
-  static auto& all = *new Cliques;
+  static auto& all = *[] {
+    pthread_atfork(nullptr, nullptr, [] { cliques().is_inherited = true; });
+    return new Cliques;
+  }();
   return all;
 }
 
@@ -62,7 +65,7 @@ const char* obstacle() {
   if (launches_block) {
     return "CUDA_LAUNCH_BLOCKING=1 would make NCCL hang";
   }
-  return cliques().process == getpid() ? nullptr : "NCCL cannot be used after a fork";
+  return cliques().is_inherited ? "NCCL cannot be used after a fork" : nullptr;
 }
 
 bool is_connected(const GpuSet& gpus) {
@@ -73,7 +76,7 @@ bool is_connected(const GpuSet& gpus) {
 StreamHandle Group::stream_of(at::Device gpu) { return current_stream(gpu).native_handle(); }
 
 void launch(const GpuSet& gpus, const std::function<void(Group&)>& fill) {
-  auto& [mutex, by_gpus, process] = cliques();
+  auto& [mutex, by_gpus, is_inherited] = cliques();
   // NCCL selects the current device again when it is done, which would create a context on it.
   const c10::DeviceGuard guard(
       at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(gpus.indices()[0])));
