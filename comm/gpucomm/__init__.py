@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpucomm import compat
+    from gpucomm import compat, distributed
     from gpucomm.collectives import (
         all_gather_into_tensor,
         all_reduce,
@@ -44,6 +44,7 @@ __all__ = [
     "broadcast_coalesced",
     "cmake_prefix_path",
     "compat",
+    "distributed",
     "explain_route",
     "gather",
     "patch",
@@ -56,7 +57,7 @@ __all__ = [
 
 cmake_prefix_path = str(Path(__file__).resolve().parent / "cmake")
 
-_SUBMODULES = ("compat",)
+_SUBMODULES = ("compat", "distributed")
 _NAMES_BY_MODULE = {
     "collectives": ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce_scatter"),
     "node": ("topology",),
