@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import gpucomm.distributed
+import gpucomm
 
 
 def own_devices() -> list[torch.device]:

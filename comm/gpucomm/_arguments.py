@@ -107,6 +107,8 @@ def as_devices(values: Any, name: str) -> list[torch.device]:
 
 
 def _parse_device(value: Device) -> torch.device | None:
+    if type(value) is int:
+        value = operator.index(value)  # makes it a constant, if it is being traced as a variable
     text = "".join(str(value).lower().split())
     index = text.removeprefix("cuda:")
     if index.isascii() and index.isdigit():

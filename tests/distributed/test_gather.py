@@ -141,7 +141,7 @@ def test_tensors_on_gpus():
 @pytest.mark.skipif(IS_SIMULATED, reason="the simulator has no NCCL process groups")
 def test_on_nccl():
     program = """
-        import gpucomm.distributed, torch.distributed as dist
+        import torch.distributed as dist
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         print(gpucomm.distributed.gather(torch.arange(4, device=0)[::2])[0].tolist())
         dist.destroy_process_group()

@@ -62,6 +62,16 @@ def test_the_default_destination_is_the_current_gpu():
             assert compiled(inputs_on([0, 1], 2)).device == gpu(current)
 
 
+@on_gpus(3)
+def test_integer_arguments_may_be_dynamic():
+    def there_and_back(x, ranks, dim):
+        return gpucomm.gather(gpucomm.scatter(x, ranks, [1, x.size(dim) - 1], dim), dim, ranks[0])
+
+    compiled = torch.compile(there_and_back, fullgraph=True, backend="aot_eager", dynamic=True)
+    whole = values((3, 4, 5))
+    torch.testing.assert_close(compiled(whole, [2, 1], 2), whole.to(2))
+
+
 @on_gpus(1)
 def test_scatter_onto_streams_runs_outside_the_graph():
     stream = torch.cuda.Stream(0)

@@ -113,6 +113,23 @@ def test_calls_between_gpus_never_wait_on_the_host(call):
     assert (report.host_waits, report.races) == (0, [])
 
 
+@on_gpus(1)
+def test_collectives_on_one_gpu_can_be_captured():
+    inputs, graph = [torch.ones(2, device=gpu(0)) for _ in range(2)], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        pieces = gpucomm.reduce_scatter(gpucomm.all_to_all_single(gpucomm.all_reduce(inputs)))
+        wholes = gpucomm.all_gather_into_tensor(pieces)
+    inputs[0].fill_(5)
+    graph.replay()
+    assert wholes[1].tolist() == [12, 12]
+
+
+def test_many_small_tensors_are_packed_on_the_current_streams(four_ranks):
+    by_rank = [[torch.full((2, 2), float(i), device=r) for i in range(200)] for r in four_ranks]
+    totals = gpucomm.reduce_add_coalesced(by_rank, four_ranks[0])
+    assert torch.stack(totals)[:, 1, 1].tolist() == list(range(0, 800, 4))
+
+
 def test_threads_may_call_at_once(four_ranks):
     totals = {}
 
