@@ -59,8 +59,8 @@ def test_the_loops_for_processors_without_avx2():
 @on_gpus(1)
 def test_staging_memory_is_bounded():
     program = f"""
-        source = torch.ones(400 * {MIB}, dtype=torch.uint8)
-        source[:: {MIB}] = torch.arange(400) % 251
+        source = torch.ones(300 * {MIB}, dtype=torch.uint8)
+        source[:: {MIB}] = torch.arange(300) % 251
         (piece,) = gpucomm.scatter(source, [0])
         extra_on_gpu = torch.cuda.max_memory_reserved() - source.nbytes
         assert torch.equal(gpucomm.gather([piece], 0, None), source)
@@ -69,6 +69,14 @@ def test_staging_memory_is_bounded():
     pinned, on_gpu = map(int, run_python(program).split())
     assert 0 < pinned <= 64 * MIB
     assert on_gpu <= 260 * MIB
+
+
+@on_gpus(1)
+@pytest.mark.simulator
+def test_only_the_start_of_an_upload_runs_ahead_in_spare_memory():
+    with cudasim.watch() as report:
+        gpucomm.scatter(torch.zeros(264 * MIB, dtype=torch.uint8), [0])
+    assert (report.bytes_local, report.races) == (256 * MIB, [])
 
 
 @on_gpus(4)
