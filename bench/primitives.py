@@ -75,7 +75,7 @@ def between_gpus(size: int, ranks: list[int]) -> dict[str, Rivals]:
     """`size` is that of one rank's larger tensor."""
     wholes = [floats(size, rank) for rank in ranks]
     pieces = [floats(size // len(ranks), rank) for rank in ranks]
-    return {
+    calls: dict[str, Rivals] = {
         "`broadcast`": both(lambda module: module.broadcast(wholes[0], ranks)),
         "`scatter`": both(lambda module: module.scatter(wholes[0], ranks)),
         "`gather`": both(lambda module: module.gather(pieces, 0, 0)),
@@ -92,12 +92,15 @@ def between_gpus(size: int, ranks: list[int]) -> dict[str, Rivals]:
             lambda: nccl.reduce_scatter(wholes, pieces),
             lambda: gpucomm.reduce_scatter(wholes, out=pieces),
         ),
-        # PyTorch has no all-to-all within a process.
-        "`all_to_all_single`, against `copy_`": (
+    }
+    if IS_SIMULATED and size * len(ranks) > 4096 * MIB:  # no room for a second tensor on each GPU
+        calls["`broadcast`"] = both(lambda module: module.broadcast(wholes[0], out=wholes[1:]))
+    else:  # PyTorch has no all-to-all within a process
+        calls["`all_to_all_single`, against `copy_`"] = (
             lambda: all_to_all_by_copies(wholes),
             lambda: gpucomm.all_to_all_single(wholes),
-        ),
-    }
+        )
+    return calls
 
 
 def all_to_all_by_copies(tensors: list[Tensor]) -> None:
@@ -224,7 +227,7 @@ def sweep(largest: int) -> None:
                 torch.cuda.empty_cache()
         print_header("Call", *map(size_name, sizes))
         for name, cells in rows.items():
-            print_row(name, *cells)
+            print_row(name, *cells, *[""] * (len(sizes) - len(cells)))
 
 
 def main() -> None:
@@ -234,7 +237,12 @@ def main() -> None:
     parser.add_argument(
         "part", nargs="?", default="targets", choices=["targets", "gpu", "cpu", "sweep"]
     )
-    parser.add_argument("--largest", type=int, default=1024, help="the sweep's last size, in MiB")
+    parser.add_argument(
+        "--largest",
+        type=int,
+        default=1024,
+        help="the sweep's last size in MiB; 1024 takes about 14 GiB of memory to simulate",
+    )
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, on {processor()}.")
     if arguments.part == "sweep":

@@ -13,12 +13,18 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import machine
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+needs_one_run_only = pytest.mark.skipif(
+    os.environ.get("CUDASIM_P2P") == "0", reason="slow, and no different without peer access"
+)
 
 
 def failures_of(file, processes, names):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import LOOPBACK, failures_of, serve
+from processes import LOOPBACK, failures_of, needs_one_run_only, serve
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -84,6 +84,7 @@ def failures_on(where):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpus", marks=on_gpus(1))])
+@needs_one_run_only
 def test_training(where, setting):
     failures = failures_on(where)[f"{where} {setting}"]
     assert not failures, "\n".join(failures)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from processes import failures_of, serve
+from processes import failures_of, needs_one_run_only, serve
 
 import gpucomm
 from gpucomm.distributed import gather
@@ -133,6 +133,7 @@ def test_on_every_rank(failures, name):
 
 
 @on_gpus(1)
+@needs_one_run_only
 def test_tensors_on_gpus():
     assert failures_of(__file__, len(RANKS), ["tensors_on_gpus"]) == {"tensors_on_gpus": []}
 

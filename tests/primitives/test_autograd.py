@@ -7,8 +7,16 @@ import gpucomm
 
 
 @each_call
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-def test_first_and_second_derivatives(ranks, call, dtype):
+def test_first_and_second_derivatives(ranks, call):
+    check_derivatives(ranks, call, torch.float64)
+
+
+@each_call
+def test_complex_derivatives(four_ranks, call):
+    check_derivatives(four_ranks, call, torch.complex128)
+
+
+def check_derivatives(ranks, call, dtype):
     def function(*inputs):
         results = call([x.to(rank) for x, rank in zip(inputs, ranks, strict=True)], ranks)
         return torch.cat([(result * result).flatten().cpu() for result in results])
