@@ -137,6 +137,19 @@ def test_the_graphed_step_is_replayed():
     assert (report.graph_launches, report.races, trial.count_wrong(None)) == (4, [], 0)
 
 
+@pytest.mark.parametrize(
+    ("line", "transport"),
+    [
+        ("gather --devices cpu,cpu", "host"),
+        pytest.param("all_reduce --devices 0,0", "peer", marks=on_gpus(1)),
+        pytest.param("all_reduce --devices 0,1", "nccl", marks=on_gpus(2)),
+        pytest.param("reduce_add_to_host --devices 0,1", "host+nccl", marks=on_gpus(2)),
+    ],
+)
+def test_the_transport_is_the_one_taken(command, line, transport):
+    assert command(f"bench {line} {QUICK}").rows[0][15] == transport
+
+
 def test_files(command, tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET_TOKEN", "hunter2")
     paths = [tmp_path / name for name in ("a.json", "a b.csv", "a.SVG")]

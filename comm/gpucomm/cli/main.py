@@ -49,6 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="write JSON to FILE, or print it in place of the tables",
     )
+    add("doctor", "doctor", "Check every route, and say what to change")
     return parser
 
 

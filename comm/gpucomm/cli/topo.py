@@ -43,18 +43,20 @@ def _sections(node: Topology, is_measured: bool) -> list[str]:
         sections.append(format_gpus(node))
     if node.links:
         legend = sorted({(f"  {link.kind}", _explain(link)) for link in node.links})
-        sections.append(f"{_matrix(node, 'Link', lambda link: link.kind)}\n{format_table(legend)}")
         sections.append(
-            _matrix(node, "Peer access", lambda link: "yes" if link.peer_access else "no")
+            f"{format_matrix(node, 'Link', lambda link: link.kind)}\n{format_table(legend)}"
+        )
+        sections.append(
+            format_matrix(node, "Peer access", lambda link: "yes" if link.peer_access else "no")
         )
         if is_measured:
             sections.append(
-                _matrix(node, "GB/s, row to column", lambda link: f"{link.bandwidth:.1f}")
+                format_matrix(node, "GB/s, row to column", lambda link: f"{link.bandwidth:.1f}")
             )
     return sections
 
 
-def _matrix(node: Topology, title: str, cell: Callable[[Link], str]) -> str:
+def format_matrix(node: Topology, title: str, cell: Callable[[Link], str]) -> str:
     indices = range(len(node.gpus))
     rows = [
         [f"GPU{i}", *("X" if i == j else cell(node.link(i, j)) for j in indices)] for i in indices

@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <atomic>
+#include <span>
 
 #include "../checks.h"
 #include "../streams.h"
+#include "health/health.h"
 #include "nccl/clique.h"
 #include "transport.h"
 
@@ -17,8 +20,56 @@ constexpr size_t kFewGpus = 4;
 
 thread_local bool passing_device_set = false;
 
+bool is_capturing_on(Devices gpus) {
+  return std::ranges::any_of(gpus,
+                             [](at::Device gpu) { return is_capturing(current_stream(gpu)); });
+}
+
+// Why a call on several GPUs should not use NCCL even if that works, or null if it should.
+const char* case_for_copies(Pattern pattern, Devices devices, const nccl::GpuSet& gpus,
+                            bool root_is_rank, size_t bytes) {
+  if (gpus.size() < devices.size()) {
+    return "a GPU holds several ranks";
+  }
+  if (pattern == Pattern::kSum && !root_is_rank) {
+    return "the destination holds no input";
+  }
+  if (pattern == Pattern::kMove && (gpus.size() <= kFewGpus || bytes >= kLongCopyBytes)) {
+    return "few copies, or long ones, are quicker than a launch on every GPU";
+  }
+  if (is_capturing_on(devices)) {
+    return "a CUDA graph is being captured";
+  }
+  const bool is_one_copy_each =
+      pattern == Pattern::kMove || (pattern == Pattern::kBroadcast && gpus.size() == 2);
+  if ((is_one_copy_each || PassingDeviceSet::is_active()) && !nccl::is_connected(gpus)) {
+    return "these GPUs have no NCCL communicator, and the call is not worth one";
+  }
+  return nullptr;
+}
+
+struct Usage {
+  const Transport& transport;
+  std::atomic<bool> is_used = false;
+};
+
+std::span<Usage> usage() {
+  static Usage all[] = {
+      {host_transport()}, {nccl_transport()}, {peer_transport()}, {relay_transport()}};
+  return all;
+}
+
+const Transport& take(const Route& route) {
+  for (auto& [transport, is_used] : usage()) {
+    if (&transport == &route.transport && !is_used.load(std::memory_order_relaxed)) {
+      is_used = true;
+    }
+  }
+  return route.transport;
+}
+
 const Transport& among(at::TensorList ranks, Pattern pattern) {
-  return choose_route(pattern, devices_of(ranks), ranks[0].device()).transport;
+  return take(choose_route(pattern, devices_of(ranks), ranks[0].device()));
 }
 
 }  // namespace
@@ -43,29 +94,33 @@ Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes
   if (gpus.size() == 1) {
     return {peer_transport(), "only one GPU takes part"};
   }
-  if (gpus.size() < devices.size()) {
-    return {peer_transport(), "a GPU holds several ranks"};
+  const auto pairs = health::check_pairs(gpus);
+  const char* reason = case_for_copies(pattern, devices, gpus, root_is_rank, bytes);
+  // NCCL uses peer access too, and where that corrupts data it is apt to hang.
+  if (!reason && pairs.state != health::State::kWrong) {
+    const auto nccl = health::check_nccl(gpus);
+    if (nccl.state == health::State::kSound) {
+      return {nccl_transport(), "the ranks are distinct GPUs"};
+    }
+    reason = nccl.reason;
   }
-  if (pattern == Pattern::kSum && !root_is_rank) {
-    return {peer_transport(), "the destination holds no input"};
+  if (pairs.state == health::State::kSound) {
+    return {peer_transport(), reason};
   }
-  if (pattern == Pattern::kMove && (gpus.size() <= kFewGpus || bytes >= kLongCopyBytes)) {
-    return {peer_transport(), "few copies, or long ones, are quicker than a launch on every GPU"};
+  TORCH_CHECK(!is_capturing_on(devices), "gpucomm: a call on GPUs ", gpus,
+              " cannot be captured in a CUDA graph. It goes through the host, because ",
+              pairs.reason);
+  return {relay_transport(), pairs.reason};
+}
+
+std::vector<std::string> take_transports_used() {
+  std::vector<std::string> names;
+  for (auto& [transport, is_used] : usage()) {
+    if (is_used.exchange(false)) {
+      names.emplace_back(transport.name());
+    }
   }
-  if (std::ranges::any_of(devices,
-                          [](at::Device gpu) { return is_capturing(current_stream(gpu)); })) {
-    return {peer_transport(), "a CUDA graph is being captured"};
-  }
-  if (const char* obstacle = nccl::obstacle()) {
-    return {peer_transport(), obstacle};
-  }
-  const bool is_one_copy_each =
-      pattern == Pattern::kMove || (pattern == Pattern::kBroadcast && gpus.size() == 2);
-  if ((is_one_copy_each || PassingDeviceSet::is_active()) && !nccl::is_connected(gpus)) {
-    return {peer_transport(),
-            "these GPUs have no NCCL communicator, and the call is not worth one"};
-  }
-  return {nccl_transport(), "the ranks are distinct GPUs"};
+  return names;
 }
 
 void move(Transfers transfers) {
@@ -81,19 +136,19 @@ void move(Transfers transfers) {
     }
   }
   if (!devices.empty()) {
-    choose_route(Pattern::kMove, devices, devices[0], largest).transport.move(transfers, devices);
+    take(choose_route(Pattern::kMove, devices, devices[0], largest)).move(transfers, devices);
   }
 }
 
 void broadcast(const at::Tensor& source, at::TensorList targets) {
   if (!targets.empty()) {
-    choose_route(Pattern::kBroadcast, devices_of(targets), source.device())
-        .transport.broadcast(source, targets);
+    take(choose_route(Pattern::kBroadcast, devices_of(targets), source.device()))
+        .broadcast(source, targets);
   }
 }
 
 void reduce(at::TensorList terms, const at::Tensor& total, Reduction op) {
-  choose_route(Pattern::kSum, devices_of(terms), total.device()).transport.reduce(terms, total, op);
+  take(choose_route(Pattern::kSum, devices_of(terms), total.device())).reduce(terms, total, op);
 }
 
 void all_reduce(at::TensorList terms, at::TensorList totals, Reduction op) {

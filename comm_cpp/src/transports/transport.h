@@ -40,6 +40,7 @@ class Transport {
 const Transport& nccl_transport();
 const Transport& peer_transport();
 const Transport& host_transport();
+const Transport& relay_transport();
 
 enum class Pattern {
   kMove,       // `ranks` send to `root`, or receive from it
@@ -53,8 +54,12 @@ struct Route {
   const char* reason;
 };
 
-// For `kMove`, `bytes` is the size of the largest copy.
+// For `kMove`, `bytes` is the size of the largest copy. The first choice for a set of GPUs checks
+// their routes, and waits for that; see health/health.h.
 Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes = 0);
+
+// The names of the transports that any thread has taken since this was last called.
+std::vector<std::string> take_transports_used();
 
 // Each of these chooses a route, and takes it.
 void move(Transfers transfers);

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import gpucomm
+from gpucomm import _C
 from gpucomm._timing import Call, Stopwatch
 from gpucomm.cli.bench.case import Case, Trial
 from gpucomm.cli.bench.options import NCCL_DTYPE_NAMES
@@ -73,9 +73,10 @@ def measure(case: Case, method: Method) -> Row:
     rivals = [case.out_of_place(0).call, *([case.baseline()] if method.compare else [])]
     for rival in rivals:
         _warm_up(rival, method)
+    _C.health.take_transports()
     latencies = sorted(1e6 * each for each in _latencies(stopwatch, rivals[0], method.iterations))
     iterations = len(latencies)
-    transport = "host" if case.name.endswith("_host") else gpucomm.explain_route(case.ranks)[0]
+    transport = "+".join(_C.health.take_transports()) or "none"
     rounds = [
         [stopwatch.pipelined(rival, iterations) for rival in rivals]
         for _ in range(_ROUNDS_WHEN_COMPARING if method.compare else 1)

@@ -81,6 +81,11 @@ def choose_cases(options: argparse.Namespace, ranks: Ranks, sizes: list[int]) ->
     return cases
 
 
+def one_of_each(ranks: Ranks, size: int) -> list[Case]:
+    options = argparse.Namespace(collectives=[], datatype=["float32"], op=["sum"], root=0)
+    return choose_cases(options, ranks, [size])
+
+
 def fitting(cases: list[Case], may_drop: bool) -> list[Case]:
     """The cases that fit in memory. Unless `may_drop`, all must."""
     free_bytes = functools.cache(_free_bytes)

@@ -17,15 +17,24 @@ class GpuSet {
   size_t size() const { return indices_.size(); }
   const std::vector<int>& indices() const { return indices_; }
   int rank_of(at::Device gpu) const;
+  at::Device device(size_t rank) const {
+    return {at::kCUDA, static_cast<c10::DeviceIndex>(indices_[rank])};
+  }
 
  private:
   std::vector<int> indices_;
 };
 
+std::ostream& operator<<(std::ostream& text, const GpuSet& gpus);
+
 // Why NCCL cannot be used in this process, or null if it can.
 const char* obstacle();
 
 bool is_connected(const GpuSet& gpus);
+
+// These abort whatever the communicators still have queued.
+void disconnect(const GpuSet& gpus);
+void disconnect_all();
 
 // The calls of one launch.
 class Group {

@@ -27,6 +27,7 @@ std::optional<Library> load() {
   find(api.error_string, "ncclGetErrorString");
   find(api.init_all, "ncclCommInitAll");
   find(api.abort, "ncclCommAbort");
+  find(api.async_error, "ncclCommGetAsyncError");
   find(api.group_start, "ncclGroupStart");
   find(api.group_end, "ncclGroupEnd");
   find(api.broadcast, "ncclBroadcast");

@@ -7,6 +7,7 @@
 namespace gpucomm::nccl {
 
 using Result = int;  // 0 is success
+constexpr Result kInProgress = 7;
 using Communicator = struct OpaqueCommunicator*;
 using StreamHandle = void*;
 
@@ -27,6 +28,7 @@ struct Library {
   const char* (*error_string)(Result);
   Result (*init_all)(Communicator*, int count, const int* devices);
   Result (*abort)(Communicator);
+  Result (*async_error)(Communicator, Result*);
   Result (*group_start)();
   Result (*group_end)();
   Result (*broadcast)(const void* from, void* to, size_t count, Type, int root, Communicator,
