@@ -56,7 +56,12 @@ Stream& Machine::new_stream(int device) {
 Stream& Machine::resolve(void* handle, int device) {
   // Null, cudaStreamLegacy and cudaStreamPerThread are 0, 1 and 2.
   const bool is_special = reinterpret_cast<uintptr_t>(handle) <= 2;
-  return is_special ? *streams[device] : *static_cast<Stream*>(handle);
+  Stream& stream = is_special ? *streams[device] : *static_cast<Stream*>(handle);
+  if (stream.id == kUnusedStream) {
+    stream.id = streams.size();
+    streams.push_back(&stream);
+  }
+  return stream;
 }
 
 size_t Machine::free_bytes(int device) {

@@ -13,6 +13,10 @@ namespace cudasim {
 // Polling reports "not ready" this often first, so that lucky timing hides no race.
 constexpr int kPollsBeforeReady = 20;
 
+// The id of a stream until its first use. PyTorch creates them by the dozen, and every id
+// lengthens every clock.
+constexpr size_t kUnusedStream = SIZE_MAX;
+
 struct Stream;
 
 struct Graph {

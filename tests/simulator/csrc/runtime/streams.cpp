@@ -14,7 +14,8 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* handle, unsigned /*flags*
                                          int /*priority*/) {
   LockedMachine machine;
   machine->activity.note_device(current_device);
-  *handle = reinterpret_cast<cudaStream_t>(&machine->new_stream(current_device));
+  *handle =
+      reinterpret_cast<cudaStream_t>(new Stream{.id = kUnusedStream, .device = current_device});
   return cudaSuccess;
 }
 
