@@ -119,7 +119,9 @@ def _judge_pairs(node: Topology, verdicts: dict[Link, tuple[str, str]]) -> Itera
     )
     if wrong := [link for link in node.links if verdicts[link][0] == "wrong"]:
         text = f"Direct copies deliver wrong data ({_name(wrong, node)}). {_RELAYED}"
-        yield Finding(True, text + _iommu_hint(node), _REPAIR_PEERS)
+        if _is_iommu_translating(node):
+            text += " The IOMMU is translating their addresses, which is the likely cause."
+        yield Finding(True, text, _REPAIR_PEERS)
     if failed := [link for link in node.links if verdicts[link][0] == "failed"]:
         text = f"Direct copies fail ({_name(failed, node)}). {_RELAYED}"
         advice = "On PCIe a GPU can have 8 peers. List fewer GPUs in CUDA_VISIBLE_DEVICES."
@@ -135,11 +137,10 @@ def _name(links: list[Link], node: Topology) -> str:
     return "; ".join(f"GPU {source} to {format_ranges(to)}" for source, to in targets.items())
 
 
-def _iommu_hint(node: Topology) -> str:
+def _is_iommu_translating(node: Topology) -> bool:
     # sysfs writes the domain with four digits. A group's type is "identity" in passthrough mode.
     groups = (_PCI_DEVICES / gpu.bus_id[4:].lower() / "iommu_group/type" for gpu in node.gpus)
-    is_translating = any(kind.exists() and kind.read_text().startswith("DMA") for kind in groups)
-    return " The IOMMU is translating their addresses, which is the likely cause." * is_translating
+    return any(kind.exists() and kind.read_text().startswith("DMA") for kind in groups)
 
 
 def _judge_nccl(state: str, reason: str) -> Iterator[Finding]:

@@ -15,9 +15,10 @@ from gpucomm.cli.bench.report import Report
 from gpucomm.cli.values import format_size
 from gpucomm.cli.versions import versions
 
-_OVERVIEW_SECONDS = 18
+_OVERVIEW_SECONDS = 14
 _ALWAYS_RUN_BYTES = 64 << 10
-_CALLS_IN_A_SLOW_ROW = 30  # with the work of making and checking its data
+# A row makes about 15 calls. The rest allows for its data, and for outgrowing the caches.
+_CALLS_IN_A_SLOW_ROW = 100
 _PROGRESS = "{percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt} [{elapsed}] {desc}"
 
 
