@@ -1,3 +1,4 @@
+import gc
 import os
 import warnings
 
@@ -12,7 +13,9 @@ def unchecked():
     if os.environ["CUDASIM_BROKEN_P2P"] == "1" or os.environ["CUDASIM_P2P"] == "0":
         pytest.skip("injects its own faults into a node with sound peer access")
     _C.health.forget()
+    gc.freeze()  # or each look for leaks would walk all of torch
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "gpucomm")
         yield
+    gc.unfreeze()
     _C.health.forget()
