@@ -25,6 +25,7 @@ struct Allocation {
   Span span;
   int device;                              // kHost for pinned memory
   std::map<const char*, History> history;  // keyed by the start of each range
+  bool is_for_graphs = false;              // taken by a thread that was capturing
 };
 
 class Memory {

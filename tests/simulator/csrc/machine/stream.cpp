@@ -3,9 +3,17 @@
 #include <algorithm>
 #include <utility>
 
+#include "machine/machine.h"
+
 namespace cudasim {
 
-void Graph::save(Span span) { saved.push_back({span, {span.begin(), span.end()}}); }
+void Graph::save(Span span) {
+  // A graph's own memory keeps its values, since a later capture may compute with them.
+  const Allocation* allocation = Machine::get().memory.find(span.address);
+  if (!allocation || !allocation->is_for_graphs) {
+    saved.push_back({span, {span.begin(), span.end()}});
+  }
+}
 
 void Graph::restore_saved() {
   // Newest first, so that bytes overwritten twice end up with their oldest value.

@@ -23,6 +23,10 @@ cudaError_t allocate(void** pointer, size_t bytes, int device) {
   *pointer = std::aligned_alloc(kPageBytes, (bytes / kPageBytes + 1) * kPageBytes);
   std::memset(*pointer, kUnwrittenByte, std::min(bytes, kMaxMarkedBytes));
   machine->memory.add({*pointer, bytes}, device);
+  machine->memory.find(*pointer)->is_for_graphs =
+      std::ranges::any_of(machine->streams, [](const Stream* stream) {
+        return stream->capture && stream->capture->thread == std::this_thread::get_id();
+      });
   machine->activity.note_device(device);
   ++machine->activity.allocations;
   return cudaSuccess;
