@@ -7,7 +7,6 @@ upgrade the first import compiles a new one into the user's cache.
 import contextlib
 import fcntl
 import importlib.util
-import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -17,8 +16,8 @@ import torch
 from gpucomm import _build
 
 
-def _open(library: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(__name__, library)
+def _open(folder: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(__name__, folder / _build.BINDINGS)
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -27,8 +26,7 @@ def _open(library: Path) -> ModuleType:
 
 
 def _load() -> ModuleType:
-    name = _build.library_name()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpucomm"
+    name, cache = _build.build_name(), _build.cache_folder()
     for folder in (_build.PACKAGE, cache):
         # It may be missing, or built on a system with a newer C++ library.
         with contextlib.suppress(ImportError):
@@ -39,7 +37,7 @@ def _load() -> ModuleType:
         with contextlib.suppress(ImportError):
             return _open(cache / name)  # another process has built it meanwhile
         print(
-            f"gpucomm: compiling for torch {torch.__version__} into {cache} (once, about a minute)",
+            f"gpucomm: compiling for torch {torch.__version__} into {cache} (once, 1-2 minutes)",
             file=sys.stderr,
         )
         return _open(_build.build(cache))

@@ -1,16 +1,16 @@
 """Single-process multi-GPU communication, and a faster DataParallel, for PyTorch.
 
 Unless torch is loaded already, names are imported on first use: torch takes seconds to load, and
-neither `gpucomm --help` nor `cmake_prefix_path` needs it.
+`gpucomm --help` does not need it.
 """
 
 import importlib
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpucomm import compat, distributed
+    from gpucomm._cmake import cmake_prefix_path
     from gpucomm.collectives import (
         all_gather_into_tensor,
         all_reduce,
@@ -55,8 +55,6 @@ __all__ = [
     "topology",
 ]
 
-cmake_prefix_path = str(Path(__file__).resolve().parent / "cmake")
-
 _SUBMODULES = ("compat", "distributed")
 _NAMES_BY_MODULE = {
     "collectives": ("all_gather_into_tensor", "all_reduce", "all_to_all_single", "reduce_scatter"),
@@ -80,6 +78,8 @@ _NAMES_BY_MODULE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "cmake_prefix_path":
+            return importlib.import_module(f"{__name__}._cmake").cmake_prefix_path
         if name in _SUBMODULES:
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _NAMES_BY_MODULE.items():

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "../src/buckets.h"
-#include "../src/layout.h"
+#include "../src/replicas/write_back.h"
 
 namespace gpucomm::python {
 namespace {
@@ -247,11 +246,7 @@ std::vector<size_t> Blueprint::find_assigned(const py::list& shells, const py::l
 
 void Blueprint::adopt_data(const py::list& copies) const {
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto& master = tensor_of(tensors[i]);
-    const auto& copy = tensor_of(copies[i]);
-    if (fits_in_bucket(master) && copy.device() == master.device() && !is_same_view(copy, master)) {
-      master.set_data(copy);
-    }
+    gpucomm::adopt_data(tensor_of(tensors[i]), tensor_of(copies[i]));
   }
 }
 

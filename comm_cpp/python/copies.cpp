@@ -1,4 +1,6 @@
 // The replicas' versions of a model's tensors, and the memory behind them.
+#include <ATen/ops/empty.h>
+
 #include "../src/buckets.h"
 #include "../src/coalesced.h"
 #include "../src/replicas/streamed_broadcast.h"
@@ -36,7 +38,7 @@ py::list wrap_ranks(const std::vector<Tensors>& copies, const py::list& masters)
 Tensors unwrap(const py::list& tensors) {
   Tensors unwrapped;
   for (const auto tensor : tensors) {
-    unwrapped.push_back(tensor_of(tensor));
+    unwrapped.push_back(tensor.is_none() ? at::Tensor() : tensor_of(tensor));
   }
   return unwrapped;
 }
@@ -120,9 +122,15 @@ void bind_copies(py::module_& module) {
   module.def("leaves_like", leaves_like);
   module.def("borrow", borrow);
   module.def("fits_in_bucket", fits_in_bucket);
-  module.def("plan_buckets",
-             [](const Tensors& tensors, int64_t limit) { return plan_buckets(tensors, limit); });
-  py::class_<Bucket>(module, "Bucket").def("flatten", flatten).def("views", views);
+  module.def("plan_buckets", [](const py::list& tensors, int64_t limit) {
+    return plan_buckets(unwrap(tensors), limit);
+  });
+  py::class_<Bucket>(module, "Bucket")
+      .def("flatten", flatten)
+      .def("views", views)
+      .def("empty", [](const Bucket& bucket, at::Device device) {
+        return at::empty({bucket.numel}, at::TensorOptions(device).dtype(bucket.dtype));
+      });
   module.def("order_after",
              [](c10::Stream stream, const Streams& waiters) { order_after(stream, waiters); });
 }

@@ -17,6 +17,9 @@ constexpr int kReachOfGlobals = 1;
 
 class Fingerprint {
  public:
+  Fingerprint(py::function reader_of, py::function globals_of)
+      : reader_of_(std::move(reader_of)), globals_of_(std::move(globals_of)) {}
+
   void visit(py::handle value, int reach) {
     PyObject* object = value.ptr();
     add(Py_TYPE(object));
@@ -92,9 +95,10 @@ class Fingerprint {
     } else if (PySlice_Check(object)) {
       visit_fields(value, {"start", "stop", "step"}, reach);
     } else if (PyObject_CheckBuffer(object)) {
-      const auto contents = py::module_::import("pickle").attr("dumps")(value);
-      add(py::hash(contents));
-    } else if (reach == 0 || PyType_Check(object) || PyModule_Check(object)) {
+      visit_buffer(value);
+    } else if (PyType_Check(object)) {
+      visit_class(value, reach);
+    } else if (reach == 0 || PyModule_Check(object)) {
       add_identity(value);
     } else if (PyFunction_Check(object)) {
       visit_function(value, reach);
@@ -109,10 +113,35 @@ class Fingerprint {
     }
   }
 
+  void visit_buffer(py::handle value) {
+    if (const auto contents = py::reinterpret_steal<py::object>(PyBytes_FromObject(value.ptr()))) {
+      add(py::hash(contents));
+    } else {
+      PyErr_Clear();
+      add_identity(value);
+    }
+  }
+
+  // Its numbers and tensors, such as a schedule may set.
+  void visit_class(py::handle type, int reach) {
+    add_identity(type);
+    for (const auto base : py::tuple(type.attr("__mro__"))) {
+      auto* object = reinterpret_cast<PyTypeObject*>(base.ptr());
+      if (!PyType_HasFeature(object, Py_TPFLAGS_HEAPTYPE) || base.is(module_class_)) {
+        continue;
+      }
+      for (const auto [name, item] : py::reinterpret_borrow<py::dict>(object->tp_dict)) {
+        if (PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr()) || is_tensor(item)) {
+          visit(item, reach);
+        }
+      }
+    }
+  }
+
   void visit_module(py::handle module, int reach) {
     const auto type = py::type::handle_of(module);
     if (seen_.emplace(type.ptr(), seen_.size()).second) {
-      identities.append(type);
+      visit_class(type, reach);
       visit(py::getattr(type, "forward", py::none()), reach);
     }
     visit_dict(attributes_of(module), reach);
@@ -148,7 +177,7 @@ class Fingerprint {
         visit_fields(cell, {"cell_contents"}, reach);
       }
     }
-    for (const auto name : py::tuple(code.attr("co_names"))) {
+    for (const auto name : py::tuple(globals_of_(code))) {
       if (const auto global = find_item(PyFunction_GET_GLOBALS(function.ptr()), name)) {
         PyFunction_Check(global.ptr()) ? add_identity(global)
                                        : visit(global, std::min(reach - 1, kReachOfGlobals));
@@ -158,7 +187,9 @@ class Fingerprint {
 
   void visit_object(py::handle value, int reach) {
     const PyTypeObject* type = Py_TYPE(value.ptr());
-    if (type->tp_dictoffset != 0) {
+    if (const py::object read = reader_of_(py::type::handle_of(value)); !read.is_none()) {
+      visit(read(value), reach - 1);
+    } else if (type->tp_dictoffset != 0) {
       identities.append(py::type::handle_of(value));
       visit_dict(attributes_of(value), reach - 1);
     } else if (py::hasattr(value, "__slots__")) {
@@ -173,6 +204,8 @@ class Fingerprint {
     }
   }
 
+  py::function reader_of_;   // for a class, a function that gives an object's state, or None
+  py::function globals_of_;  // the names of the globals that some code reads
   py::object module_class_ = py::module_::import("torch.nn").attr("Module");
   py::object partial_class_ = py::module_::import("functools").attr("partial");
   py::object deque_class_ = py::module_::import("collections").attr("deque");
@@ -183,8 +216,8 @@ class Fingerprint {
 }  // namespace
 
 void bind_fingerprint(py::module_& module) {
-  module.def("fingerprint", [](py::handle value) {
-    Fingerprint fingerprint;
+  module.def("fingerprint", [](py::handle value, py::function reader_of, py::function globals_of) {
+    Fingerprint fingerprint(std::move(reader_of), std::move(globals_of));
     fingerprint.visit(value, kReachOfModules);
     return py::make_tuple(py::bytes(fingerprint.bytes), fingerprint.identities);
   });

@@ -38,6 +38,7 @@ bool wait_for_task(const Task& task, std::optional<double> timeout) {
 }  // namespace
 
 void bind_workers(py::module_& module) {
+  module.def("lanes_of", [](const std::vector<at::Device>& devices) { return lanes_of(devices); });
   py::class_<Task>(module, "Task").def("wait", wait_for_task, py::arg("timeout") = py::none());
   py::class_<Workers>(module, "Workers").def(py::init()).def("start", start_job);
 }

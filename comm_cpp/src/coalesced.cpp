@@ -10,16 +10,10 @@
 #include "buckets.h"
 #include "checks.h"
 #include "ops.h"
+#include "transports/health/health.h"
 
 namespace gpucomm {
 namespace {
-
-// Shares memory and the version counter, as `detach` does, and may take a history of its own.
-at::Tensor twin_of(const at::Tensor& tensor) {
-  const auto* impl = tensor.unsafeGetTensorImpl();
-  return at::Tensor(impl->shallow_copy_and_detach(impl->version_counter(),
-                                                  /*allow_tensor_metadata_change=*/true));
-}
 
 // For a tensor that fits in no bucket. Only a subclass or an exotic layout knows how to copy
 // itself.
@@ -29,8 +23,10 @@ Tensors broadcast_alone(const at::Tensor& tensor, Devices devices) {
   }
   Tensors copies;
   for (const auto device : devices) {
+    const auto source =
+        transports::health::is_direct(tensor.device(), device) ? tensor : tensor.cpu();
     copies.push_back(
-        tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
+        source.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
   }
   return copies;
 }
@@ -105,7 +101,7 @@ std::vector<Tensors> broadcast_in_buckets(at::TensorList tensors, Devices device
       }
     }
     if (owner < devices.size()) {
-      result[owner][i] = routed[i].defined() ? twin_of(tensor) : tensor;
+      result[owner][i] = routed[i].defined() ? autograd::twin_of(tensor) : tensor;
     }
   }
   if (!packed.empty() && !others.empty()) {

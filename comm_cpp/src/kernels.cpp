@@ -16,6 +16,13 @@ void hold(at::TensorList tensors) { std::ranges::for_each(tensors, hold_for_curr
 
 // Copies each of `sources` to the target of the same position.
 void move(at::TensorList sources, at::TensorList targets) {
+  Tensors written;  // a piece that is in place already threatens no other
+  written.reserve(targets.size());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!is_same_view(sources[i], targets[i])) {
+      written.push_back(targets[i]);
+    }
+  }
   std::vector<transports::Transfer> transfers;
   transfers.reserve(sources.size());
   Landings landings;
@@ -27,7 +34,7 @@ void move(at::TensorList sources, at::TensorList targets) {
     if (target.is_conj() || target.is_neg()) {
       target = landings.add(target, dense_strides(target));
     }
-    auto source = safe_from(sources[i], targets);
+    auto source = safe_from(sources[i], written);
     if (source.is_conj() || source.is_neg()) {
       source = source.resolve_conj().resolve_neg();
     }

@@ -50,11 +50,9 @@ c10::Stream side_stream(at::Device gpu, SideJob job) {
 }
 
 Streams side_streams(Devices devices, SideJob job) {
-  Streams streams;
-  for (const auto device : devices) {
-    if (device.is_cuda()) {
-      streams.push_back(side_stream(device, job));
-    }
+  auto streams = current_streams(devices);
+  for (auto& stream : streams) {
+    stream = side_stream(stream.device(), job);
   }
   return streams;
 }

@@ -20,7 +20,7 @@ Streams current_streams(Devices devices);
 // Each job has its own stream, so that an upload never queues behind a reduction.
 enum class SideJob { kUpload, kBroadcast, kReduce };
 c10::Stream side_stream(at::Device gpu, SideJob job);
-// One for each GPU among `devices`.
+// One for each distinct GPU among `devices`.
 Streams side_streams(Devices devices, SideJob job);
 
 bool is_capturing(c10::Stream stream);

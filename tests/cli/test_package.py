@@ -13,9 +13,9 @@ from machine import run_python
 
 
 def test_importing_loads_no_torch():
-    program = "import sys, gpucomm; print(gpucomm.cmake_prefix_path, 'torch' in sys.modules)"
+    program = "import sys, gpucomm; print('torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed.strip() == f"{Path(gpucomm.__file__).resolve().parent / 'cmake'} False"
+    assert printed.strip() == "False"
 
 
 def test_every_public_name_is_listed_and_importable():

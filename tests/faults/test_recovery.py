@@ -158,6 +158,18 @@ def test_a_stall(monkeypatch, fault, message):
     assert in_use()[:-1] == before
 
 
+@pytest.mark.parametrize("numel", [4, 1 << 20])
+def test_a_later_stall_raises_in_the_call_that_waits_for_it(monkeypatch, numel):
+    x = torch.ones(numel, device=gpu(0))
+    gpucomm.broadcast(x, [1])
+    monkeypatch.setenv("GPUCOMM_WAIT_TIMEOUT", "0.05")
+    with cudasim.inject(cudasim.Fault.PEER_STALL, (0, 1)):
+        copies = gpucomm.broadcast(x, [1])
+        with pytest.raises(RuntimeError, match=r"cuda:1.* did not finish within 0\.05 s"):
+            gpucomm.gather(copies, destination=None)
+    assert gpucomm.gather(copies, destination=None).equal(x.cpu())
+
+
 def test_a_stall_that_never_ends_lets_the_process_exit():
     program = """
         stall = cudasim.inject(cudasim.Fault.PEER_STALL)

@@ -28,6 +28,8 @@ def inputs_on(ranks, rows):
     return [gpucomm.broadcast(values((rows, 5)), [rank])[0] for rank in ranks]
 
 
+# Compiled code is one autograd node with one stream, of which torch 2.11 warns.
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node")
 @each_setting
 def test_results_and_gradients_for_any_number_of_rows(ranks):
     compiled = torch.compile(call_all, fullgraph=True, backend=BACKEND)

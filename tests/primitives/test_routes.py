@@ -85,3 +85,12 @@ class TestCounts:
         with cudasim.watch() as report:
             gpucomm.scatter(source, gpus(ranks))
         assert (report.nccl_pairs, report.races) == (sends, [])
+
+
+@on_gpus(2)
+@pytest.mark.simulator
+def test_a_scatter_along_an_inner_dim_makes_no_extra_copy():
+    x = torch.ones(4, 8, device=0)
+    with cudasim.watch() as report:
+        gpucomm.scatter(x, [0, 1], dim=1)
+    assert report.kernels + report.copies <= (1 if torch.cuda.can_device_access_peer(0, 1) else 2)

@@ -27,7 +27,8 @@ def run_replicas(
     is_short_batch: bool,
 ) -> list[Any]:
     """Return the result of each rank's call, or raise the exception of the first that failed."""
-    lanes = _lanes_of(devices)
+    # Saved-tensor hooks may match tensors by the order in which they are saved.
+    lanes = [list(range(len(devices)))] if has_saved_tensor_hooks() else _C.lanes_of(devices)
     meeting = None
     if meets:
         if current_seat.get() is not None:
@@ -52,20 +53,6 @@ def run_replicas(
                 task.wait(_GRACE / len(tasks))
         raise
     return step.results()
-
-
-def _lanes_of(devices: list[torch.device]) -> list[list[int]]:
-    """Group the ranks that must take turns, or checkpointing would recompute other values.
-
-    Ranks on one device draw from one random generator. Saved-tensor hooks may match tensors by the
-    order in which they are saved.
-    """
-    if has_saved_tensor_hooks():
-        return [list(range(len(devices)))]
-    lanes: dict[torch.device, list[int]] = {}
-    for rank, device in enumerate(devices):
-        lanes.setdefault(device, []).append(rank)
-    return list(lanes.values())
 
 
 class _Step:

@@ -64,10 +64,13 @@ bool suits_streaming(at::TensorList tensors, Devices devices) {
     return false;
   }
   size_t bytes = 0;
+  size_t largest = 0;
   for (const auto& tensor : tensors) {
     bytes += tensor.nbytes();
+    largest = std::max(largest, tensor.nbytes());
   }
-  if (bytes < kSmallestStreamedBytes) {
+  // A model that is mostly one tensor has little to run meanwhile, and would pay for its snapshot.
+  if (bytes < kSmallestStreamedBytes || 2 * largest > bytes) {
     return false;
   }
   const auto streams = current_streams(devices);

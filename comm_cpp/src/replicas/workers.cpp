@@ -100,4 +100,14 @@ std::shared_future<void> Workers::start(std::function<void()> job, Devices devic
   return worker.finished.get_future().share();
 }
 
+std::vector<Lane> lanes_of(Devices devices) {
+  std::vector<Lane> lanes;
+  for (size_t rank = 0; rank < devices.size(); ++rank) {
+    const auto lane = std::ranges::find(lanes, devices[rank],
+                                        [&](const Lane& other) { return devices[other[0]]; });
+    (lane == lanes.end() ? lanes.emplace_back() : *lane).push_back(rank);
+  }
+  return lanes;
+}
+
 }  // namespace gpucomm

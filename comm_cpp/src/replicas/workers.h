@@ -27,4 +27,8 @@ class Workers {
   std::shared_ptr<Pool> pool_;
 };
 
+// Ranks that take turns, in order, because they draw from one device's random generator.
+using Lane = std::vector<size_t>;
+std::vector<Lane> lanes_of(Devices devices);
+
 }  // namespace gpucomm

@@ -86,7 +86,9 @@ Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes
     return {host_transport(), "the CPU takes part"};
   }
   const bool root_is_rank = std::ranges::find(ranks, root) != ranks.end();
-  c10::SmallVector<at::Device, 16> devices(ranks.begin(), ranks.end());
+  std::vector<at::Device> devices;
+  devices.reserve(ranks.size() + 1);
+  devices.assign(ranks.begin(), ranks.end());
   if (!root_is_rank) {
     devices.push_back(root);
   }

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <sstream>
 
 #include "../../streams.h"
 #include "ledger.h"
@@ -15,7 +14,6 @@ namespace gpucomm::transports::health {
 namespace {
 
 constexpr Seconds kDefaultLimit{30};
-constexpr Seconds kLongestLimit{1e6};
 // Starting NCCL has been seen to take a minute on a sound machine.
 constexpr int kNcclLimitFactor = 5;
 constexpr size_t kMostGpus = 128;
@@ -39,20 +37,7 @@ Records& records() {
   return all;
 }
 
-Seconds time_limit() {
-  const auto setting = c10::utils::get_env("GPUCOMM_CHECK_TIMEOUT");
-  if (!setting || setting->empty()) {
-    return kDefaultLimit;
-  }
-  std::istringstream text(*setting);
-  double seconds = 0;
-  std::string unit;
-  text >> seconds >> unit >> std::ws;
-  TORCH_CHECK_VALUE(seconds > 0 && text.eof() && (unit.empty() || unit == "s" || unit == "S"),
-                    "gpucomm: GPUCOMM_CHECK_TIMEOUT is '", *setting,
-                    "', but must be a number of seconds above 0");
-  return std::min(Seconds(seconds), kLongestLimit);
-}
+Seconds check_limit() { return time_limit("GPUCOMM_CHECK_TIMEOUT", kDefaultLimit); }
 
 // Reading a GPU's current stream does not touch the GPU.
 bool is_capturing_on_any_gpu() {
@@ -73,7 +58,7 @@ Verdict first_check(at::Device source, at::Device target) {
               key[1],
               " has not been checked, and cannot be while a CUDA graph is being captured. Make "
               "the same call once before the capture");
-  const auto limit = time_limit();
+  const auto limit = check_limit();
   const auto verdict =
       records().pairs.await(key, limit, [=] { return probe_copies(source, target); });
   TORCH_CHECK(verdict, "gpucomm: a test copy from GPU ", key[0], " to GPU ", key[1],
@@ -91,7 +76,7 @@ Verdict first_check(const nccl::GpuSet& gpus) {
   if (is_capturing_on_any_gpu()) {
     return {State::kDisabled, "a CUDA graph is being captured"};
   }
-  const auto limit = kNcclLimitFactor * time_limit();
+  const auto limit = kNcclLimitFactor * check_limit();
   const auto verdict = cliques.await(gpus.indices(), limit, [=] { return probe_nccl(gpus); });
   TORCH_CHECK(verdict, "gpucomm: starting NCCL and a test sum on GPUs ", gpus,
               " did not finish within ", limit.count(),

@@ -7,11 +7,10 @@
 #include <map>
 #include <mutex>
 
+#include "../time_limits.h"
 #include "health.h"
 
 namespace gpucomm::transports::health {
-
-using Seconds = std::chrono::duration<double>;
 
 class Ledger {
  public:

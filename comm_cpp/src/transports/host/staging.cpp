@@ -1,5 +1,6 @@
 #include "staging.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include "../../layout.h"
 #include "../../streams.h"
 #include "../copy.h"
+#include "../time_limits.h"
 
 namespace gpucomm::transports::host {
 namespace {
@@ -128,7 +130,7 @@ class Pipeline {
 
   void retire_oldest() {
     const auto& [done, pinned, target] = in_flight_.front();
-    done.synchronize();
+    finish(done);
     if (target.defined()) {
       copy_on_one_stream({pinned, target});
     }
@@ -177,9 +179,17 @@ void download_small(Transfers downloads) {
     start += source.numel();
   }
   for (size_t i = 0; i < downloads.size(); ++i) {
-    const auto gpu = downloads[i].source.device();
-    const c10::DeviceGuard guard(gpu);
-    current_stream(gpu).synchronize();
+    try {
+      finish(current_stream(downloads[i].source.device()));
+    } catch (const c10::Error&) {
+      // The copies may yet write the buffer, and its allocator does not know of them.
+      const auto& memory = pinned.storage().data_ptr();
+      for (const auto& download : downloads) {
+        at::getHostAllocator(at::kCUDA)->record_event(memory.get(), memory.get_context(),
+                                                      current_stream(download.source.device()));
+      }
+      throw;
+    }
     copy_on_one_stream({arrived[i], downloads[i].target});
   }
 }
