@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+import gpucomm
 from machine import CPU, IS_SIMULATED, cudasim, gpu, gpus, on_gpus
 
 # transformers would otherwise download kernels, and run them in place of PyTorch's.
@@ -34,8 +35,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def race_check():
+def race_check(request):
     torch.manual_seed(0)
+    if request.node.get_closest_marker("simulator"):
+        gpucomm.explain_route(gpus(4))  # so that no count includes the check of a first call
     yield
     if IS_SIMULATED:
         assert cudasim.take_report().races == []

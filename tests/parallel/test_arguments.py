@@ -26,9 +26,7 @@ class Record:
 
 
 def batch_encoding(**items):
-    from transformers import BatchEncoding
-
-    return BatchEncoding(items)
+    return pytest.importorskip("transformers").BatchEncoding(items)
 
 
 def rows_per_replica(self, x):

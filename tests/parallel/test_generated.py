@@ -17,7 +17,8 @@ class Residual(nn.Sequential):
 
 class Checkpointed(nn.Sequential):
     def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
+        # Recomputations on several threads would each rewind PyTorch's one CPU generator.
+        return checkpoint(super().forward, x, use_reentrant=False, preserve_rng_state=False)
 
 
 class Skipped(nn.Sequential):

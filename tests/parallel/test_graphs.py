@@ -197,6 +197,41 @@ def test_arguments_and_globals_select_their_own_graphs(gpu_ranks, replays, monke
     assert len({id(graph()) for graph in replays}) == 4 * 8
 
 
+class Scheduled(nn.Linear):
+    strength = 1.0
+
+    def forward(self, x):
+        return x @ self.weight.t() * self.strength
+
+
+def test_a_class_attribute_is_followed_and_other_state_is_no_obstacle(
+    gpu_ranks, replays, monkeypatch
+):
+    twins = Twins(Scheduled(WIDTH, WIDTH), gpu_ranks, graphs=True)
+    twins.change(
+        lambda m: vars(m).update(optimizer=torch.optim.Adam(m.parameters()), raw=memoryview(b""))
+    )
+    for step in range(6):
+        monkeypatch.setitem(globals(), "t", step)  # has the name of a method that forward calls
+        monkeypatch.setattr(Scheduled, "strength", 1.0 + step // 3)
+        twins.check_step()
+        twins.change(lambda model: model.optimizer.step())
+    assert len(replays) == 4 * 8
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_and_backward_hooks_run_eagerly(gpu_ranks):
+    hooked, seen = mlp(), []
+    hooked[2].register_full_backward_hook(lambda *_: seen.append(1))
+    for cause, model in (("TorchScript", torch.jit.script(mlp())), ("a gradient", hooked)):
+        wrapper = gpucomm.DataParallel(model.to(gpu_ranks[0]), gpu_ranks, graphs=True)
+        with pytest.warns(UserWarning, match=cause):  # noqa: PT031
+            for _ in range(3):
+                seen.clear()
+                wrapper(batch(8, gpu_ranks[0])).sum().backward()
+        assert len(seen) == (4 if model is hooked else 0)
+
+
 def test_unused_outputs_and_layers_get_no_gradient(gpu_ranks, replays):
     def program(call, model):
         found = []
@@ -292,6 +327,28 @@ def test_the_cache_is_bounded_and_can_be_released(replays):
     assert torch.cuda.memory_reserved() - before < held - before
 
 
+@on_gpus(1)
+def test_new_signatures_displace_stale_ones_by_their_fourth_call(replays):
+    model = gpucomm.DataParallel(nn.ReLU(), [0, 0], graphs=True)
+    for rows in [*range(2, 2 + MAX_GRAPHS)] * 2 + [20, 21, 22, 23] * 3:
+        model(batch(rows))
+    replays.clear()
+    for rows in (20, 21, 22, 23):
+        model(batch(rows))
+    assert len(replays) == 4 * 2
+
+
+@on_gpus(1)
+def test_on_a_full_gpu_the_graphs_make_way_for_an_eager_step(replays, monkeypatch):
+    twins = warmed(mlp(), [gpu(0)] * 2, replays)
+    twins.check_step()
+    twins.check_step(batch(5, gpu(0)))
+    assert replays[0]()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 1 << 30))
+    twins.check_step(batch(3, gpu(0)))
+    assert not replays[0]()
+
+
 def counting(self, x):
     self.calls = vars(self).get("calls", 0) + 1
     return self.a(x) * self.calls
@@ -303,14 +360,16 @@ UNCAPTURABLE = {
     "recomputes": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
     "holds a set": lambda self, x: (self.a(x), {1}),
     "no parameter or argument": lambda self, x: self.a(x.detach().requires_grad_()),
-    "changes Python state": counting,
+    "changes Python state, in module.calls": counting,
+    "in module.generator": lambda self, x: self.a(x) * self.generator.random() ** 0,
+    "waits for a gradient": lambda self, x: (y := self.a(x), y.register_hook(torch.clone))[0],
 }
 
 
 @pytest.mark.parametrize("cause", UNCAPTURABLE)
 def test_a_model_that_cannot_be_captured_runs_eagerly(gpu_ranks, cause, replays):
     model = Calls(UNCAPTURABLE[cause])
-    model.calls = 0
+    model.calls, model.generator = 0, random.Random(0)
     twins = Twins(model, gpu_ranks, graphs=True)
     with pytest.warns(UserWarning, match=cause) as caught:  # noqa: PT031
         for rows in (7, 8) * 3:

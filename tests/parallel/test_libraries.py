@@ -1,11 +1,14 @@
 """Real models, and the libraries that train them."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import gpucomm
+from gpucomm.parallel.containers import tensors_in
 from machine import gpus, on_gpus, run_python
 
 transformers = pytest.importorskip("transformers")
@@ -114,3 +117,62 @@ def test_resnet18_with_channels_last_autocast_and_a_gradient_scaler():
     losses = train(gpucomm.DataParallel)
     assert losses[-1] < losses[0]
     assert_close(losses, train(nn.DataParallel), rtol=1e-2, atol=0)
+
+
+def test_a_cache_with_a_sliding_window():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 4}
+    model = transformers.MistralForCausalLM(transformers.MistralConfig(**sizes, **heads))
+    tokens = torch.randint(16, (3, 6))
+    outputs = gpucomm.DataParallel(model, ["cpu"] * 2)(tokens), model(tokens)
+    assert_close(*(list(output.past_key_values) for output in outputs))
+
+
+def text_model(name, kind, **options):
+    def load():
+        model = getattr(transformers, kind).from_pretrained(name, **options)
+        return model.eval()  # with dropout, the first eager call would draw other masks
+
+    return load
+
+
+def text_batch():
+    tokens = torch.randint(1, 1000, (4, 6), device=0)
+    mask = torch.arange(6, device=0) < torch.randint(3, 7, (4, 1), device=0)
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens}
+
+
+CAPTURED = {
+    "distilgpt2": (text_model("distilbert/distilgpt2", "GPT2LMHeadModel"), text_batch),
+    "distilbert": (
+        text_model("distilbert/distilbert-base-uncased", "DistilBertForMaskedLM"),
+        text_batch,
+    ),
+    "t5": (text_model("google-t5/t5-small", "T5ForConditionalGeneration"), text_batch),
+    "resnet18": (
+        lambda: pytest.importorskip("torchvision").models.resnet18(),
+        lambda: {"x": torch.randn(4, 3, 64, 64, device=0)},
+    ),
+}
+
+
+@on_gpus(2)
+@pytest.mark.pretrained
+@pytest.mark.filterwarnings("error:gpucomm.DataParallel runs without graphs")
+@pytest.mark.parametrize("name", CAPTURED)
+def test_real_models_replay_as_they_run_eagerly(name):
+    load, next_batch = CAPTURED[name]
+    model = load().cuda()
+    eager, graphed = (gpucomm.DataParallel(model, gpus(2), graphs=flag) for flag in (False, True))
+
+    def step(wrapper, inputs):
+        output = wrapper(**inputs)
+        loss = getattr(output, "loss", output).mean()
+        return list(tensors_in(output)), torch.autograd.grad(loss, list(model.parameters())[:8])
+
+    for _ in range(2):
+        step(graphed, next_batch())
+    inputs = next_batch()
+    with mock.patch.object(graphed, "_step_eagerly", side_effect=AssertionError):
+        replayed = step(graphed, inputs)
+    assert_close(replayed, step(eager, inputs), rtol=1e-3, atol=1e-3)

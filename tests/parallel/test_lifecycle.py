@@ -155,6 +155,7 @@ def test_a_forked_child_works_and_both_processes_exit():
 def test_ctrl_c_stops_a_stuck_replica_and_the_next_step_works():
     program = """
         import os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         def get_stuck(layer, args):
             if threading.current_thread() is not threading.main_thread():
                 os.kill(os.getpid(), signal.SIGINT)

@@ -132,6 +132,8 @@ def test_with_no_devices():
     [
         (lambda o, t: F.mse_loss(o, t), SHARES, r"shape \[\], whose weight"),
         (lambda o, t: F.mse_loss(o, t)[None], SHARES, r"shape \[1\], whose weight"),
+        (lambda o, t: (o - t["y"]).mean()[None], {"y": SHARES}, r"shape \[1\], whose weight"),
+        (lambda o, t: (o * t).mean(0), SHARES, r"shape \[4\], whose weight"),
         (lambda o, t: None, SHARES, "a NoneType, whose weight"),
         (nn.MSELoss, SHARES, "criterion is <class"),
         (F.mse_loss, CLASSES.float(), "equally many dimensions"),

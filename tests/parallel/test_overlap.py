@@ -1,5 +1,6 @@
 """Sending less often, and while the replicas compute."""
 
+import contextlib
 import copy
 
 import pytest
@@ -31,12 +32,31 @@ def test_accumulating_gives_the_gradients_of_separate_steps(ranks, graphs):
 
 @on_gpus(4)
 @pytest.mark.simulator
-def test_micro_batches_share_one_broadcast_and_one_reduce():
-    model = gpucomm.DataParallel(mlp().cuda(), gpus(4))
-    with cudasim.watch() as report, model.accumulate():
-        for _ in range(3):
-            model.loss(nn.MSELoss(), batch(8), target=batch(8)).backward()
+@pytest.mark.parametrize("graphs", [False, True])
+def test_micro_batches_share_one_broadcast_and_one_reduce(graphs):
+    model = gpucomm.DataParallel(mlp().cuda(), gpus(4), graphs=graphs)
+    for _ in range(2):
+        with cudasim.watch() as report, model.accumulate():
+            for _ in range(3):
+                model.loss(nn.MSELoss(), batch(8), target=batch(8)).backward()
     assert (report.nccl_collectives, report.races) == (2, [])
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_inside_the_block_forward_may_write_a_parameter_and_grad_adds_nothing(four_ranks, graphs):
+    def halve(self, x):
+        self.b.bias.detach().mul_(0.5)
+        return self.a(x) * self.b.bias
+
+    def program(call, model):
+        with getattr(call, "accumulate", contextlib.nullcontext)():
+            for _ in range(3):
+                x = batch(8, four_ranks[0]).requires_grad_()
+                loss = loss_of(call(x))
+                torch.autograd.grad(loss, x, retain_graph=True)
+                loss.backward()
+
+    Twins(Calls(halve), four_ranks, graphs=graphs).check_program(program)
 
 
 def test_misusing_accumulate_raises():
@@ -48,6 +68,9 @@ def test_misusing_accumulate_raises():
     with pytest.raises(RuntimeError, match="Step the optimizer after"), twins.wrapped.accumulate():  # noqa: PT012
         twins.wrapped(batch(4)).sum().backward()
         twins.change(lambda model: model[0].bias.detach().add_(1))
+    with pytest.raises(RuntimeError, match="Step the optimizer after"), twins.wrapped.accumulate():  # noqa: PT012
+        twins.wrapped(batch(4)).sum().backward()
+        torch.optim.SGD(twins.inner.parameters(), fused=True).step()
     twins.check_step()
 
 

@@ -17,9 +17,9 @@ def stack(layers, width=32):
 
 
 def report_of_step(model, rows=16, width=32):
-    """The second step's, since the first also connects the GPUs."""
+    """The third step's, since the first two also connect the GPUs and create events."""
     x = torch.randn(rows, width, device=gpu(0), requires_grad=True)
-    for _ in range(2):
+    for _ in range(3):
         model.zero_grad()
         with cudasim.watch() as report:
             model(x).sum().backward()

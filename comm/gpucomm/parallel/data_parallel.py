@@ -13,8 +13,8 @@ from gpucomm._arguments import CPU, Device, as_device, as_devices, as_int
 from gpucomm.parallel import containers, losses
 from gpucomm.parallel.accumulation import Accumulation
 from gpucomm.parallel.execution import run_replicas
-from gpucomm.parallel.graphs.cache import GraphCache
-from gpucomm.parallel.inputs import Arguments, Division, Keywords, move_whole
+from gpucomm.parallel.graphs.cache import Call, GraphCache
+from gpucomm.parallel.inputs import Arguments, Division, Keywords, move_whole, rows_in
 from gpucomm.parallel.markers import without_markers
 from gpucomm.parallel.outputs import gather_outputs
 from gpucomm.parallel.recomputation import RandomStates
@@ -45,6 +45,8 @@ class DataParallel(nn.DataParallel[M]):
     device_ids: list[Any]
     output_device: Any
     graphs = False
+    _graph_cache: GraphCache | None
+    _accumulation: Accumulation | None
 
     def __init__(
         self,
@@ -78,7 +80,8 @@ class DataParallel(nn.DataParallel[M]):
             devices[0] if output_device is None else _as_output_device(output_device)
         )
         if len(devices) == 1:
-            module.to(devices[0])
+            # By way of the CPU, since PyTorch's copy between GPUs is not checked.
+            module._apply(lambda t: t if t.device == devices[0] else t.cpu().to(devices[0]))
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return self._call(self.module, inputs, kwargs)
@@ -95,7 +98,14 @@ class DataParallel(nn.DataParallel[M]):
         def step(module: nn.Module, keywords: dict[str, Any]) -> Any:
             return self._call(module, inputs, kwargs | keywords)
 
-        return losses.loss_of(step, self.module, criterion, target, self.dim)
+        return losses.loss_of(
+            step,
+            self.module,
+            criterion,
+            target,
+            self.dim,
+            rows_in((inputs, kwargs, target), self.dim),
+        )
 
     @contextlib.contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -146,7 +156,9 @@ class DataParallel(nn.DataParallel[M]):
                 return eagerly()
             with self._random_states.follow_first(self._devices()):
                 calls = list(zip(map(_as_arguments, args), keywords, strict=True))
-                return graphs.run(module, calls, eagerly, self._join)
+                return graphs.run(
+                    Call(self.module, module, calls, self._accumulating(), eagerly, self._join)
+                )
 
     def _step_eagerly(self, module: Any, args: Arguments, keywords: Keywords) -> Any:
         if len(self.device_ids) == 1:
@@ -174,9 +186,12 @@ class DataParallel(nn.DataParallel[M]):
         if self._graph_cache is None or self._graph_cache.devices != self._devices():
             self._graph_cache = GraphCache(self._devices())
         if not (self._has_own("replicate") and self._has_own("parallel_apply")):
-            self._graph_cache.warn("replicate or parallel_apply is overridden")
+            self._graph_cache.history.warn("replicate or parallel_apply is overridden")
             return None
         return self._graph_cache
+
+    def _accumulating(self) -> Accumulation | None:
+        return self._accumulation if torch.is_grad_enabled() else None
 
     def _has_own(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is vars(DataParallel)[method]
@@ -194,14 +209,9 @@ class DataParallel(nn.DataParallel[M]):
     def replicate(self, module: M, device_ids: Sequence[Device]) -> list[M]:
         """Return a replica of `module` on each device. Their gradients flow to `module`."""
         devices = _C.check_devices(as_devices(device_ids, "device_ids"), "device_ids")
-        if (
-            self._accumulation
-            and torch.is_grad_enabled()
-            and devices == self._devices()[: len(devices)]
-        ):
-            return Replicas(
-                module, devices, functools.partial(self._accumulation.supply, len(devices))
-            )
+        accumulation = self._accumulating()
+        if accumulation and devices == self._devices()[: len(devices)]:
+            return Replicas(module, devices, functools.partial(accumulation.supply, len(devices)))
         with _C.PassingDeviceSet(len(devices) < len(self.device_ids)):
             return Replicas(module, devices)
 
@@ -233,6 +243,8 @@ class DataParallel(nn.DataParallel[M]):
             )
         if ours:
             ours.write_back()
+        if self._accumulation:
+            self._accumulation.note_forward()
         return outputs
 
     def gather(self, outputs: Any, output_device: Device) -> Any:
@@ -249,8 +261,8 @@ class DataParallel(nn.DataParallel[M]):
     def _add_transient_state(self) -> None:
         self._workers = _C.Workers()
         self._random_states = RandomStates()
-        self._graph_cache: GraphCache | None = None
-        self._accumulation: Accumulation | None = None
+        self._graph_cache = None
+        self._accumulation = None
 
 
 def _choose_devices(device_ids: Iterable[Device] | None) -> list[torch.device]:

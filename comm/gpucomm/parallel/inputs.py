@@ -65,6 +65,16 @@ class Division:
         )
 
 
+def rows_in(arguments: Any, dim: int) -> int | None:
+    """The size of the batch, or None if nothing is split."""
+    batched = list(_find_batched(arguments, "arguments", dim))
+    return _leader_of(batched).rows if batched else None
+
+
+def _leader_of(batched: list[_Batched]) -> _Batched:
+    return min(batched, key=lambda part: part.is_marked)
+
+
 def _is_per_device(name: str, value: Any, devices: list[torch.device]) -> bool:
     """transformers' Trainer repeats this count for each GPU, and cannot be told to mark it."""
     return (
@@ -103,7 +113,7 @@ def _shares_by_rows(
     batched: list[_Batched], ranks: int, weights: Sequence[float] | None
 ) -> dict[int, list[int]]:
     """For each number of rows among the arguments, how many of them each replica gets."""
-    batch = min(batched, key=lambda part: part.is_marked)
+    batch = _leader_of(batched)
     shares = {batch.rows: shares_of(batch.rows, ranks, weights)}
     running = shares[batch.rows]
     for part in batched:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from gpucomm.parallel import known_losses
 from gpucomm.parallel.markers import Split
 
-# The keyword that carries a known loss's options to the replicas. No module takes one so named.
+# Keywords that no module takes.
 _OPTIONS = "the criterion's options"
+_ROWS = "an empty tensor with the batch's rows"
 
 
 def loss_of(
@@ -20,6 +21,7 @@ def loss_of(
     criterion: Callable[..., Any],
     target: Any,
     dim: int,
+    rows: int | None,
 ) -> Tensor:
     """`step(module, keywords)` runs a module on the replicas, and joins its outputs."""
     if not callable(criterion) or isinstance(criterion, type):
@@ -29,7 +31,8 @@ def loss_of(
         )
     known = known_losses.recognise(criterion)
     if known is None:
-        parts = step(_WithCriterion(module, criterion, dim), {"target": target})
+        counter = None if rows is None else Split(torch.empty(rows, 0, device="cpu"), 0)
+        parts = step(_WithCriterion(module, criterion, dim), {"target": target, _ROWS: counter})
     else:
         options = known.marked_options(target, dim)
         with_loss = _WithKnownLoss(module, known.function, known.reduction)
@@ -62,11 +65,12 @@ class _WithCriterion(nn.Module):
         self.module, self.criterion, self._dim = module, criterion, dim
 
     def forward(self, /, *inputs: Any, target: Any, **kwargs: Any) -> Any:
+        rows = kwargs.pop(_ROWS)
         result = self.criterion(self.module(*inputs, **kwargs), target)
         match result:
             case (Tensor(ndim=0) as total, (Tensor(ndim=0) | Real()) as weight):
                 return _part(total, weight)  # type: ignore[arg-type]
-            case Tensor() if result.dim() > 0 and self._covers_rows(result, target):
+            case Tensor() if result.dim() > 0 and self._are_by_row(result, target, rows):
                 return _part(result, result.numel())
         found = (
             f"a tensor of shape {list(result.shape)}"
@@ -79,10 +83,11 @@ class _WithCriterion(nn.Module):
             "(sum of the losses, what to divide it by)"
         )
 
-    def _covers_rows(self, losses: Tensor, target: Any) -> bool:
-        """A mean that was given a dimension is still a bare scalar."""
-        has_rows = isinstance(target, Tensor) and -target.dim() <= self._dim < target.dim()
-        return not has_rows or losses.numel() % max(1, target.size(self._dim)) == 0
+    def _are_by_row(self, losses: Tensor, target: Any, rows: Tensor | None) -> bool:
+        """Averaging anything else, such as a loss for each class, would depend on the split."""
+        if rows is None or (isinstance(target, Tensor) and losses.numel() == target.numel()):
+            return True
+        return losses.size(self._dim if losses.dim() > abs(self._dim) else 0) == len(rows)
 
 
 def _part(losses: Tensor, weight: Tensor | float) -> tuple[Split, torch.dtype]:

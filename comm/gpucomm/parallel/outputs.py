@@ -65,8 +65,16 @@ def _gather_plain(values: Sequence[Any], device: torch.device, dim: int, path: s
     """One value if the replicas agree, or else a list with each one's."""
     first = values[0]
     if containers.is_cache(first):
-        return type(first)(gather_outputs([list(value) for value in values], device, dim, path))
+        layers = [list(map(_with_whole_scalars, value)) for value in values]
+        return type(first)(gather_outputs(layers, device, dim, path))
     return first if all(_are_equal(first, value) for value in values[1:]) else list(values)
+
+
+def _with_whole_scalars(layer: Any) -> Any:
+    """A scalar in a cache is a setting, such as the length of a sliding window."""
+    if type(layer) is not tuple:
+        return layer
+    return tuple(Whole(item) if getattr(item, "ndim", None) == 0 else item for item in layer)
 
 
 def _are_equal(first: Any, second: Any) -> bool:

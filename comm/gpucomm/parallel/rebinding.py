@@ -83,7 +83,7 @@ class Rebinder:
             return lambda rank: rank.tensors[index]
         # Its history may be stale, as weight_norm's is. In a bucket, backward would enter that
         # history even if no replica had used the tensor.
-        return lambda rank: tensor.to(rank.device, copy=rank.number > 0)
+        return lambda rank: _C.broadcast(tensor, [rank.device])[0] if rank.number else tensor
 
     def _plan_constants(self, container: Any) -> Builder | None:
         """Tensors in a plain container, such as a list of anchors, for the other devices."""

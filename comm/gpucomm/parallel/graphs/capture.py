@@ -3,10 +3,12 @@
 import contextlib
 import contextvars
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,10 +20,26 @@ T = TypeVar("T")
 
 # PyTorch allows one capture at a time in a process.
 _capturing = threading.Lock()
+_NOT_THE_MODEL = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parents[2]}/",
+    Future.result.__code__.co_filename,
+)
 
 
 class UncapturableError(Exception):
     """The message says what a graph would get wrong."""
+
+
+def cause_of(error: Exception) -> str:
+    """Why a capture failed, with the last line of the model that ran."""
+    if isinstance(error, UncapturableError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_MODEL)]
+    place = f" at {own[-1].filename}:{own[-1].lineno} (`{own[-1].line}`)" if own else ""
+    first_line = str(error).partition("\n")[0]
+    return f"the capture failed{place}: {first_line}"
 
 
 class Studio:
@@ -83,6 +101,9 @@ class Studio:
         sharers = self._sharers.pop((rank, direction), weakref.WeakSet())
         sharer = next(iter(sharers), None)
         pool = torch.cuda.graph_pool_handle() if sharer is None else sharer.pool()
+        # Destroying any graph frees its stream's cuBLAS workspace, under all graphs that use it. So
+        # that is done first, and each graph takes a workspace from its own pool.
+        _capture_nothing()
         graph = _begin(pool)
         try:
             result = work()
@@ -105,15 +126,23 @@ def _begin(pool: Any) -> torch.cuda.CUDAGraph:
 
 
 def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    try:
+        _end_even_if_empty(graph)
+    except RuntimeError:
+        # The allocator and the generator may still take the capture to be under way.
+        graph.reset()
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        _capture_nothing()
+        raise
+
+
+def _capture_nothing() -> None:
+    _end_even_if_empty(_begin(None))
+
+
+def _end_even_if_empty(graph: torch.cuda.CUDAGraph) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            # The allocator and the generator may still take the capture to be under way.
-            graph.reset()
-            with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-                torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
-            _begin(None).capture_end()
-            raise
+        graph.capture_end()

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from gpucomm import _C
+from gpucomm.parallel.accumulation import Accumulation
 from gpucomm.parallel.graphs.capture import Studio, UncapturableError
 from gpucomm.parallel.graphs.mirror import Mirror
 from gpucomm.parallel.graphs.rank import RankGraphs, call, copies_of
+from gpucomm.parallel.graphs.sums import GradientSums
 from gpucomm.parallel.graphs.trees import Tree
-from gpucomm.parallel.graphs.warm_up import warm_up
+from gpucomm.parallel.graphs.warm_up import check_layers, warm_up
 from gpucomm.parallel.replicas import Replicas, spare_hooks_missing_gradients
-from gpucomm.parallel.sync_batch_norm import SyncBatchNorm
 
 
 class Recording:
@@ -33,17 +34,18 @@ class Recording:
         mirror_of: Callable[[list[Tensor]], Mirror],
     ) -> None:
         self._devices = devices[: len(inputs)]
-        self._is_short_batch = len(inputs) < len(devices)
+        self._all_ranks = len(devices)
         if not all(_C.fits_in_bucket(tensor) for tree in inputs for tensor in tree.tensors):
             raise UncapturableError("an argument is not a plain dense tensor")
-        if any(isinstance(layer, SyncBatchNorm) and layer.uses_batch for layer in module.modules()):
-            raise UncapturableError("SyncBatchNorm makes the replicas meet during forward")
+        check_layers(module)
         self._warm_up(studio, module, inputs, mirror_of)
+        self.bytes_taken = torch.cuda.memory_reserved(devices[0])
         torch.cuda.empty_cache()  # a capture cannot take memory back from the cache
+        self.bytes_taken -= torch.cuda.memory_reserved(devices[0])  # by one eager step
 
         self._parameters = _trainable(self._masters)
         self._buckets = _C.plan_buckets(self._parameters, _C.DEFAULT_BUFFER_SIZE)
-        self._refill()
+        self.mirror.refill()
         replicas = Replicas(module, self._devices, self._leaves)
         self._ranks = [
             RankGraphs(studio, rank, replica, _trainable(tensors), self._buckets, tree)
@@ -68,7 +70,7 @@ class Recording:
             if not all(map(_C.fits_in_bucket, masters)):
                 raise UncapturableError("a parameter or buffer is not a plain dense tensor")
             self._masters, self.mirror = masters, mirror_of(masters)
-            self._refill()
+            self.mirror.refill()
             with torch.inference_mode(False):
                 first = [tensor.clone() for tensor in self.mirror.tensors_of(0)]
             return [_C.leaves_like(first, masters), *self._leaves(masters)[1:]]
@@ -90,18 +92,28 @@ class Recording:
         ranks = range(len(self._devices))
         return [_C.leaves_like(self.mirror.tensors_of(rank), masters) for rank in ranks]
 
-    def _refill(self) -> None:
-        with _C.PassingDeviceSet(self._is_short_batch):
-            self.mirror.refill(len(self._devices))
+    def _refill(self, accumulation: Accumulation | None) -> None:
+        if accumulation is None:
+            return self.mirror.refill()
+        accumulation.watch(master for master in self._masters if isinstance(master, nn.Parameter))
+        self.mirror.refill(with_parameters=self.mirror not in accumulation.filled)
+        accumulation.filled.add(self.mirror)
 
-    def replay(self, inputs: Sequence[Tree]) -> tuple[list[Any], "weakref.ref[Flight]"]:
+    def replay(
+        self, inputs: Sequence[Tree], accumulation: Accumulation | None
+    ) -> tuple[list[Any], "weakref.ref[Flight]"]:
         """Return each rank's output, and what exists for as long as their backward may come."""
         for parameter in self._parameters:
             if parameter._backward_hooks:
                 spare_hooks_missing_gradients(parameter)
         tensors = [tensor for tree in inputs for tensor in tree.tensors]
-        flight = Flight(self, [torch.cuda.current_stream(device) for device in self._devices])
+        flight = Flight(
+            self, [torch.cuda.current_stream(device) for device in self._devices], accumulation
+        )
+        self._refill(accumulation)
         results = iter(_Replay.apply(flight, inputs, *tensors, *self._parameters))
+        if accumulation:
+            accumulation.note_forward()
         outputs = [
             rank.output.rebuild([next(results) for _ in rank.output.tensors])
             for rank in self._ranks
@@ -109,7 +121,6 @@ class Recording:
         return outputs, weakref.ref(flight)
 
     def forward(self, ctx: Any, inputs: Sequence[Tree], token: Tensor) -> tuple[Tensor, ...]:
-        self._refill()
         results = [
             result
             for rank, tree in zip(self._ranks, inputs, strict=True)
@@ -128,9 +139,7 @@ class Recording:
         ctx.save_for_backward(token, *self._saved)
         return tuple(results)
 
-    def backward(
-        self, streams: list[torch.cuda.Stream], incoming: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
+    def backward(self, flight: "Flight", incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Return the gradients of the inputs, and then of the parameters."""
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -139,30 +148,31 @@ class Recording:
             )
         # The engine orders only this node's own stream with the nodes before and after it.
         own = torch.cuda.current_stream()
-        _C.order_after(own, streams)
+        _C.order_after(own, flight.streams)
         with contextlib.ExitStack() as stack:
-            for stream in streams:
+            for stream in flight.streams:
                 stack.callback(_C.order_after, stream, [own])
                 if stream != torch.cuda.current_stream(stream.device):
                     stack.enter_context(torch.cuda.stream(stream))
-            return self._replay_backward(incoming)
+            return self._replay_backward(incoming, flight.accumulation)
 
-    def _replay_backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def _replay_backward(
+        self, incoming: Sequence[Tensor | None], accumulation: Accumulation | None
+    ) -> list[Tensor | None]:
         remaining = iter(incoming)
         by_rank = [
             rank.backward(list(itertools.islice(remaining, len(rank.output.tensors))))
             for rank in self._ranks
         ]
-        totals: dict[int, Tensor] = {}
-        for i, bucket in enumerate(self._buckets):
-            if terms := [flat for rank in by_rank if (flat := rank.flats[i]) is not None]:
-                with _C.PassingDeviceSet(self._is_short_batch or len(terms) < len(by_rank)):
-                    totals |= bucket.views(_C.reduce_add(terms, self._devices[0]))
-        used = frozenset().union(*(rank.used for rank in by_rank))
-        return [
-            *(None if g is None else g.clone() for rank in by_rank for g in rank.of_inputs),
-            *(totals[i] if i in used else None for i in range(len(self._parameters))),
-        ]
+        of_inputs = [None if g is None else g.clone() for rank in by_rank for g in rank.of_inputs]
+        sums = GradientSums(self._parameters, self._buckets, self._all_ranks)
+        # `autograd.grad` wants its gradients now, and must not add to those of `backward`.
+        if accumulation and accumulation.is_open and torch.autograd._is_checkpoint_valid():
+            sums = accumulation.sums.setdefault(tuple(map(id, self._parameters)), sums)
+            sums.add(by_rank, outlasts_step=True)
+            return [*of_inputs, *[None] * len(self._parameters)]
+        sums.add(by_rank, outlasts_step=False)
+        return [*of_inputs, *sums.totals()]
 
 
 @dataclass
@@ -171,6 +181,7 @@ class Flight:
 
     recording: Recording
     streams: list[torch.cuda.Stream]
+    accumulation: Accumulation | None
 
 
 class _Replay(torch.autograd.Function):
@@ -187,7 +198,7 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         # This raises if a weight has changed since forward, or if backward has run already.
         flight = ctx.saved_tensors[0].flight
-        return None, None, *flight.recording.backward(flight.streams, incoming)
+        return None, None, *flight.recording.backward(flight, incoming)
 
 
 def _trainable(tensors: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,11 @@
 """What must be the same about two calls for one graph to serve both."""
 
-from collections.abc import Sequence
+import dis
+import functools
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -22,7 +27,21 @@ def signature_of(module: nn.Module, inputs: Sequence[Tree]) -> tuple[bytes, list
         )
         for tree in inputs
     ]
-    return _C.fingerprint((module, calls, _modes()))
+    return fingerprint((module, calls, _modes()))
+
+
+def fingerprint(value: Any) -> tuple[bytes, list[Any]]:
+    return _C.fingerprint(value, _reader_of, _globals_of)
+
+
+def attribute_prints(model: nn.Module) -> dict[str, bytes]:
+    """For saying what has changed."""
+    return {
+        f"{path}.{name}".lstrip("."): fingerprint(value)[0]
+        for path, layer in model.named_modules()
+        for name, value in (vars(layer) | dict(layer._buffers) | dict(layer._parameters)).items()
+        if name not in ("_modules", "_buffers", "_parameters")
+    }
 
 
 def is_observed() -> bool:
@@ -32,9 +51,30 @@ def is_observed() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._current_graph_task_id() != -1
         or torch.is_anomaly_enabled()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch.cuda.is_current_stream_capturing()
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _reader_of(cls: type) -> Callable[[Any], Any] | None:
+    """What stands for an object whose attributes do not tell its state."""
+    if issubclass(cls, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        return type  # they change on every step, and forward has no business with them
+    if issubclass(cls, torch.Generator):
+        return lambda generator: generator.get_state()
+    if issubclass(cls, random.SystemRandom):
+        return lambda generator: generator.random()
+    if issubclass(cls, random.Random) or cls.__module__.startswith("numpy.random"):
+        return pickle.dumps
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_of(code: CodeType) -> tuple[str, ...]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    inner = (_globals_of(each) for each in code.co_consts if isinstance(each, CodeType))
+    return tuple(dict.fromkeys([*own, *(name for names in inner for name in names)]))
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
