@@ -8,6 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 IS_SIMULATED = "CUDASIM_DEVICES" in os.environ
+HOST_TIME = "simulated host time" if IS_SIMULATED else "measured host time"
+
+if IS_SIMULATED:
+    import cudasim
+
+Call = Callable[[], object]
+Rivals = tuple[Call, Call]  # the peer, then gpucomm
 
 
 def wait_for_gpus() -> None:
@@ -31,6 +38,20 @@ def median_ms(rivals: Sequence[Callable[[], object]], repeats: int, *, wait: boo
                 wait_for_gpus()
             own.append(1e3 * (time.perf_counter() - start))
     return [statistics.median(own[warm_up:]) for own in times]
+
+
+def transfer_ms(rivals: Rivals) -> list[float]:
+    """Until the GPUs have finished: by the simulator's model, or else by the clock."""
+    if not IS_SIMULATED:
+        return median_ms(rivals, 20, wait=True)
+    times = []
+    for rival in rivals:
+        rival()
+        wait_for_gpus()
+        with cudasim.watch() as report:
+            rival()
+        times.append(report.modelled_us / 1e3)
+    return times
 
 
 def standing() -> str:

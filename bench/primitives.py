@@ -22,15 +22,19 @@ from torch import Tensor
 from torch.cuda import comm, nccl
 
 import gpucomm
-from measure import IS_SIMULATED, median_ms, print_header, print_row, standing, wait_for_gpus
-
-if IS_SIMULATED:
-    import cudasim
+from measure import (
+    HOST_TIME,
+    IS_SIMULATED,
+    Rivals,
+    median_ms,
+    print_header,
+    print_row,
+    standing,
+    transfer_ms,
+)
 
 KIB, MIB = 1 << 10, 1 << 20
 CPU_RANKS = 8
-Call = Callable[[], object]
-Rivals = tuple[Call, Call]  # the peer, then gpucomm
 
 
 def floats(size: int, device: int | str = "cpu") -> Tensor:
@@ -51,20 +55,6 @@ def compare(call: str, times: Sequence[float], label: str, target: str = "") -> 
 def begin_table(title: str) -> None:
     print(f"\n{title}\n")
     print_header("Call", "Peer", "gpucomm", "Gain", "Target", "Figure")
-
-
-def transfer_ms(rivals: Rivals) -> list[float]:
-    """Until the GPUs have finished: by the simulator's model, or else by the clock."""
-    if not IS_SIMULATED:
-        return median_ms(rivals, 20, wait=True)
-    times = []
-    for rival in rivals:
-        rival()
-        wait_for_gpus()
-        with cudasim.watch() as report:
-            rival()
-        times.append(report.modelled_us / 1e3)
-    return times
 
 
 def both(call: Callable[[Any], object]) -> Rivals:
@@ -121,16 +111,17 @@ def with_pageable_memory(size: int, ranks: list[int]) -> dict[str, Rivals]:
 
 
 def host_times(ranks: list[int]) -> None:
-    label = "simulated host time" if IS_SIMULATED else "measured host time"
     shapes = [(64,), (8, 8), (10,), (4, 3, 3, 3)] * 250
     by_rank = [[torch.ones(shape, device=rank) for shape in shapes] for rank in ranks]
     for name, call, target in [
         ("broadcast_coalesced", both(lambda m: m.broadcast_coalesced(by_rank[0], ranks)), "2x"),
         ("reduce_add_coalesced", both(lambda m: m.reduce_add_coalesced(by_rank, 0)), "3x"),
     ]:
-        compare(f"`{name}`, 1,000 small tensors", median_ms(call, 30, wait=False), label, target)
+        compare(
+            f"`{name}`, 1,000 small tensors", median_ms(call, 30, wait=False), HOST_TIME, target
+        )
     for name, call in (between_gpus(KIB, ranks) | with_pageable_memory(KIB, ranks)).items():
-        compare(f"{name}, 1 KiB", median_ms(call, 1000, wait=False), label, "1x, aim 1.5x")
+        compare(f"{name}, 1 KiB", median_ms(call, 1000, wait=False), HOST_TIME, "1x, aim 1.5x")
 
 
 def large_transfers(ranks: list[int]) -> None:
