@@ -45,6 +45,7 @@ class Repeated(nn.Module):
 def print_exposed_communication(options: argparse.Namespace) -> None:
     """What a step takes beyond one GPU's time for its own share."""
     ranks = list(range(torch.cuda.device_count()))
+    gpucomm.explain_route(ranks)  # so that no step includes the checks of a first call
     model = Repeated(options.layers, options.width, options.rows).cuda()
     alone = modelled_ms(model, torch.ones(1, device=0))
     batch = torch.ones(len(ranks), device=0)
