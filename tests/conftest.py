@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 
 import hypothesis
 import pytest
@@ -91,3 +92,16 @@ def gpu_ranks(request):
 @pytest.fixture(params=_COMMON + _OTHERS)
 def ranks(request):
     yield from _enter(request)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The graphs that have been replayed, in order."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+
+    def note(graph):
+        seen.append(weakref.ref(graph))
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", note)
+    return seen

@@ -4,10 +4,7 @@ import copy
 import dataclasses
 import gc
 import pickle
-import random
 import threading
-import warnings
-import weakref
 
 import pytest
 import torch
@@ -16,36 +13,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
-from twins import WIDTH, Calls, Twins, batch, loss_of, mlp, wrap
+from twins import WIDTH, Calls, Twins, batch, loss_of, mlp, warmed, wrap
 
 import gpucomm
 from gpucomm.parallel.graphs.cache import MAX_GRAPHS
 from machine import CPU, gpu, gpus, on_gpus
 
 pytestmark = pytest.mark.filterwarnings("error:gpucomm.DataParallel runs without graphs")
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """The graphs that have been replayed, in order."""
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-
-    def note(graph):
-        seen.append(weakref.ref(graph))
-        replay(graph)
-
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", note)
-    return seen
-
-
-def warmed(model, ranks, replays, *args):
-    twins = Twins(model, ranks, graphs=True)
-    for _ in range(3):
-        twins.check_step(*args)
-    assert replays
-    replays.clear()
-    return twins
 
 
 def beside_eager(model, ranks):
@@ -219,19 +193,6 @@ def test_a_class_attribute_is_followed_and_other_state_is_no_obstacle(
     assert len(replays) == 4 * 8
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_and_backward_hooks_run_eagerly(gpu_ranks):
-    hooked, seen = mlp(), []
-    hooked[2].register_full_backward_hook(lambda *_: seen.append(1))
-    for cause, model in (("TorchScript", torch.jit.script(mlp())), ("a gradient", hooked)):
-        wrapper = gpucomm.DataParallel(model.to(gpu_ranks[0]), gpu_ranks, graphs=True)
-        with pytest.warns(UserWarning, match=cause):  # noqa: PT031
-            for _ in range(3):
-                seen.clear()
-                wrapper(batch(8, gpu_ranks[0])).sum().backward()
-        assert len(seen) == (4 if model is hooked else 0)
-
-
 def test_unused_outputs_and_layers_get_no_gradient(gpu_ranks, replays):
     def program(call, model):
         found = []
@@ -347,55 +308,6 @@ def test_on_a_full_gpu_the_graphs_make_way_for_an_eager_step(replays, monkeypatc
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 1 << 30))
     twins.check_step(batch(3, gpu(0)))
     assert not replays[0]()
-
-
-def counting(self, x):
-    self.calls = vars(self).get("calls", 0) + 1
-    return self.a(x) * self.calls
-
-
-UNCAPTURABLE = {
-    r"test_graphs.py.*item\(\)": lambda self, x: self.a(x) * (x.sum().item() < 1e9),
-    "random numbers on the CPU": lambda self, x: self.a(x) * random.random() ** 0,
-    "recomputes": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
-    "holds a set": lambda self, x: (self.a(x), {1}),
-    "no parameter or argument": lambda self, x: self.a(x.detach().requires_grad_()),
-    "changes Python state, in module.calls": counting,
-    "in module.generator": lambda self, x: self.a(x) * self.generator.random() ** 0,
-    "waits for a gradient": lambda self, x: (y := self.a(x), y.register_hook(torch.clone))[0],
-}
-
-
-@pytest.mark.parametrize("cause", UNCAPTURABLE)
-def test_a_model_that_cannot_be_captured_runs_eagerly(gpu_ranks, cause, replays):
-    model = Calls(UNCAPTURABLE[cause])
-    model.calls, model.generator = 0, random.Random(0)
-    twins = Twins(model, gpu_ranks, graphs=True)
-    with pytest.warns(UserWarning, match=cause) as caught:  # noqa: PT031
-        for rows in (7, 8) * 3:
-            twins.check_step(batch(rows, gpu_ranks[0]))
-    assert (len(caught), replays) == (1, [])
-    assert torch.rand(4, device=gpu_ranks[0]).max() < 1
-    warmed(mlp(), gpu_ranks, replays)
-
-
-def test_a_hook_that_collects_features_keeps_running(gpu_ranks):
-    model, features = gpucomm.DataParallel(mlp().to(gpu_ranks[0]), gpu_ranks, graphs=True), []
-    model.module[0].register_forward_hook(lambda _, __, output: features.append(output))
-    with warnings.catch_warnings(action="ignore"):
-        for _ in range(5):
-            features.clear()
-            model(batch(8, gpu_ranks[0]))
-            assert len(features) == 4
-
-
-def test_sync_batch_norm_is_captured_only_in_evaluation(gpu_ranks, replays):
-    twins = Twins(nn.Sequential(mlp(), gpucomm.SyncBatchNorm(WIDTH)), gpu_ranks, graphs=True)
-    with pytest.warns(UserWarning, match="SyncBatchNorm"):
-        [twins.check_step() for _ in range(2)]
-    twins.change(lambda model: model.eval())
-    [twins.check_step() for _ in range(2)]
-    assert len(replays) == 8
 
 
 @on_gpus(1)

@@ -91,3 +91,13 @@ class Twins:
     def check_state(self):
         assert_close(gradients_of(self.inner), gradients_of(self.plain), rtol=1e-4, atol=1e-5)
         assert_close(self.inner.state_dict(), self.plain.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def warmed(model, ranks, replays, *args):
+    """Twins whose wrapper has captured its graphs."""
+    twins = Twins(model, ranks, graphs=True)
+    for _ in range(3):
+        twins.check_step(*args)
+    assert replays
+    replays.clear()
+    return twins
