@@ -260,11 +260,14 @@ def test_backwards_that_cannot_be_right_raise(gpu_ranks, replays):
 @on_gpus(2)
 def test_the_streams_may_change_between_steps(replays):
     twins = warmed(mlp(), gpus(2), replays)
-    for _ in range(2):
-        with torch.cuda.stream(torch.cuda.Stream(1)), torch.cuda.device(0):
-            twins.check_step()
-        twins.check_step()
-    assert len(replays) == 4 * 4
+    x, outputs = batch(7, gpu(0)), []
+    torch.cuda.synchronize()
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream(1)), torch.cuda.stream(torch.cuda.Stream(0)):
+            outputs.append(twins.wrapped(x).detach())
+    torch.cuda.synchronize()
+    assert_close(outputs, [twins.plain(x)] * 3)
+    assert len(replays) == 3 * 2
 
 
 @on_gpus(1)
