@@ -2,7 +2,7 @@
 
 import contextvars
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,8 +38,7 @@ class Meeting:
 
     def start(self, rank: int) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: rank in self._running or self._is_abandoned)
-            self._check_open()
+            self._wait_until(lambda: rank in self._running)
 
     def finish(self, rank: int) -> None:
         with self._changed:
@@ -75,11 +74,16 @@ class Meeting:
                 with _C.PassingDeviceSet(self._is_short_batch):
                     self._totals.update(enumerate(_C.all_reduce(terms)))
             self._hand_over(rank)
-            self._changed.wait_for(lambda: self._is_abandoned or self._may_go_on(rank))
-            self._check_open()
+            self._wait_until(lambda: self._may_go_on(rank))
             if rank not in self._totals:
                 raise _out_of_step(f"replica {min(self._finished)} finished without this layer")
             return self._totals.pop(rank)
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        # Python misses a Ctrl-C that comes just as an untimed wait begins.
+        while not (self._is_abandoned or is_ready()):
+            self._changed.wait(0.05)
+        self._check_open()
 
     def _may_go_on(self, rank: int) -> bool:
         return rank in self._running if rank in self._totals else bool(self._finished)
