@@ -84,6 +84,11 @@ def four_ranks(request):
     yield from _enter(request)
 
 
+@pytest.fixture(params=[_ranks("default_streams", gpus(2)), _ranks("side_streams", gpus(2), True)])
+def two_gpus(request):
+    yield from _enter(request)
+
+
 @pytest.fixture(params=_COMMON[1:])
 def gpu_ranks(request):
     yield from _enter(request)

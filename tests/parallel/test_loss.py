@@ -120,11 +120,13 @@ def test_a_batch_along_dim_1_and_keywords():
         wrapped.loss(F.cross_entropy, x, target=x, criterion=3)
 
 
-def test_with_no_devices():
+def test_on_one_rank_and_with_no_devices():
     check(Twins(mlp(), [CPU]), F.cross_entropy, PADDED)
     model, x = mlp(), batch(ROWS)
-    loss = gpucomm.DataParallel(model, device_ids=[CPU]).loss(F.nll_loss, x, target=PADDED)
-    assert_close(loss, F.nll_loss(model(x), PADDED))
+    for device_ids in ([CPU], []):
+        wrapper = gpucomm.DataParallel(model, [CPU])
+        wrapper.device_ids = device_ids  # empty, as on a machine with no GPU
+        assert_close(wrapper.loss(F.nll_loss, x, target=PADDED), F.nll_loss(model(x), PADDED))
 
 
 @pytest.mark.parametrize(

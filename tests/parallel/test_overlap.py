@@ -110,10 +110,9 @@ USES = {
 }
 
 
-@on_gpus(2)
 @pytest.mark.parametrize("use", USES)
-def test_a_streamed_parameter_has_arrived_however_it_is_reached(use):
-    twins = Twins(large(USES[use]), gpus(2))
+def test_a_streamed_parameter_has_arrived_however_it_is_reached(use, two_gpus):
+    twins = Twins(large(USES[use]), two_gpus)
     x = batch(7, gpu(0))
     outputs = twins.wrapped(x), twins.plain(x)
     assert_close(*outputs)
