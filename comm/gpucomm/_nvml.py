@@ -17,6 +17,8 @@ SWITCH = "switch"
 _MASK_WORDS = 64  # of 64 bits each, for up to 4,096 CPUs
 # NVML numbers these in sequence; its 6 is NVLink 4.0.
 _NVLINK_VERSIONS = dict(enumerate(["1.0", "2.0", "2.2", "3.0", "3.1", "4.0", "5.0", "6.0"], 1))
+# Active, and asleep: an idle link saves power until traffic wakes it.
+_USABLE_LINK_STATES = (1, 2)
 _PCIE_PATHS = {0: "BOARD", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 
 
@@ -97,7 +99,7 @@ def _is_active(handle: Handle, link: int) -> bool | Unknown:
         pynvml.nvmlDeviceGetFieldValues, handle, [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link)]
     )
     if fields is not UNKNOWN and fields[0].nvmlReturn == pynvml.NVML_SUCCESS:
-        return bool(fields[0].value.uiVal == pynvml.NVML_FEATURE_ENABLED)
+        return fields[0].value.uiVal in _USABLE_LINK_STATES
     try:
         return bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
     except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_InvalidArgument):

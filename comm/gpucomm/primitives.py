@@ -143,7 +143,10 @@ def reduce_add_coalesced(
 
 
 def explain_route(devices: Iterable[Device]) -> tuple[str, str]:
-    """Return the transport that sums over these ranks ("nccl", "peer" or "host"), and why."""
+    """Return the transport that sums over these ranks, and why.
+
+    It is "nccl", "peer", "relay" or "host".
+    """
     return _C.explain_route(as_devices(devices, "devices"))
 
 

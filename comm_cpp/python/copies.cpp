@@ -1,6 +1,4 @@
 // The replicas' versions of a model's tensors, and the memory behind them.
-#include <ATen/ops/empty.h>
-
 #include "../src/buckets.h"
 #include "../src/coalesced.h"
 #include "../src/replicas/streamed_broadcast.h"
@@ -128,9 +126,7 @@ void bind_copies(py::module_& module) {
   py::class_<Bucket>(module, "Bucket")
       .def("flatten", flatten)
       .def("views", views)
-      .def("empty", [](const Bucket& bucket, at::Device device) {
-        return at::empty({bucket.numel}, at::TensorOptions(device).dtype(bucket.dtype));
-      });
+      .def("empty", &Bucket::empty);
   module.def("order_after",
              [](c10::Stream stream, const Streams& waiters) { order_after(stream, waiters); });
 }

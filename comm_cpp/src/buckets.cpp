@@ -60,6 +60,10 @@ Tensors Bucket::select(at::TensorList tensors) const {
   return selected;
 }
 
+at::Tensor Bucket::empty(at::Device device) const {
+  return allocate({numel}, at::MemoryFormat::Contiguous, at::TensorOptions(device).dtype(dtype));
+}
+
 at::Tensor Bucket::flatten(at::TensorList tensors) const {
   const BelowAutograd below;
   Tensors pieces;

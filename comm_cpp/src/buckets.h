@@ -25,6 +25,8 @@ struct Bucket {
   // This bucket's tensors out of a list like the one that was planned.
   Tensors select(at::TensorList tensors) const;
 
+  at::Tensor empty(at::Device device) const;
+
   // Takes one tensor for each slot; an undefined one stands for zeros. A lone tensor that is laid
   // out as its slot is not copied.
   at::Tensor flatten(at::TensorList tensors) const;

@@ -101,7 +101,7 @@ std::vector<Tensors> broadcast_in_buckets(at::TensorList tensors, Devices device
       }
     }
     if (owner < devices.size()) {
-      result[owner][i] = routed[i].defined() ? autograd::twin_of(tensor) : tensor;
+      result[owner][i] = tensor;
     }
   }
   if (!packed.empty() && !others.empty()) {

@@ -16,29 +16,24 @@ void hold(at::TensorList tensors) { std::ranges::for_each(tensors, hold_for_curr
 
 // Copies each of `sources` to the target of the same position.
 void move(at::TensorList sources, at::TensorList targets) {
+  std::vector<transports::Transfer> transfers;
+  transfers.reserve(sources.size());
   Tensors written;  // a piece that is in place already threatens no other
   written.reserve(targets.size());
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (!is_same_view(sources[i], targets[i])) {
-      written.push_back(targets[i]);
+    if (sources[i].numel() > 0 && !is_same_view(sources[i], targets[i])) {
+      transfers.push_back({sources[i], written.emplace_back(targets[i])});
     }
   }
-  std::vector<transports::Transfer> transfers;
-  transfers.reserve(sources.size());
   Landings landings;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i].numel() == 0 || is_same_view(sources[i], targets[i])) {
-      continue;
-    }
-    auto target = targets[i];
+  for (auto& [source, target] : transfers) {
     if (target.is_conj() || target.is_neg()) {
       target = landings.add(target, dense_strides(target));
     }
-    auto source = safe_from(sources[i], written);
+    source = safe_from(source, written);
     if (source.is_conj() || source.is_neg()) {
       source = source.resolve_conj().resolve_neg();
     }
-    transfers.push_back({std::move(source), std::move(target)});
   }
   transports::move(transfers);
   landings.finish();

@@ -159,7 +159,7 @@ def test_a_stall(monkeypatch, fault, message):
 
 
 @pytest.mark.parametrize("numel", [4, 1 << 20])
-def test_a_later_stall_raises_in_the_call_that_waits_for_it(monkeypatch, numel):
+def test_a_later_stall_raises_in_the_call_that_waits_for_it(monkeypatch, two_gpus, numel):
     x = torch.ones(numel, device=gpu(0))
     gpucomm.broadcast(x, [1])
     monkeypatch.setenv("GPUCOMM_WAIT_TIMEOUT", "0.05")

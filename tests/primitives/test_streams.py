@@ -124,6 +124,25 @@ def test_collectives_on_one_gpu_can_be_captured():
     assert wholes[1].tolist() == [12, 12]
 
 
+@on_gpus(1)
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("size", [4, SIZE])
+def test_a_call_with_the_cpu_is_refused_during_a_capture(pinned, size):
+    """A replay of the small pinned upload would read a buffer that has been freed."""
+    on_cpu, on_gpu = torch.ones(size, pin_memory=pinned), torch.zeros(size, device=gpu(0))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in CALLS.values():
+            with pytest.raises(RuntimeError, match="the CPU and a GPU cannot be captured"):
+                call([on_cpu, on_gpu], [CPU, gpu(0)])
+        with pytest.raises(RuntimeError, match="the CPU and a GPU cannot be captured"):
+            gpucomm.gather([on_gpu], out=on_cpu)
+        assert gpucomm.reduce_add([on_cpu, on_cpu])[0] == 2
+        on_gpu += 1
+    graph.replay()
+    assert on_gpu[0] == 1
+
+
 def test_many_small_tensors_are_packed_on_the_current_streams(four_ranks):
     by_rank = [[torch.full((2, 2), float(i), device=r) for i in range(200)] for r in four_ranks]
     totals = gpucomm.reduce_add_coalesced(by_rank, four_ranks[0])

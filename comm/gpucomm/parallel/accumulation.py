@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpucomm import _C
-from gpucomm.parallel.graphs.mirror import Mirror
-from gpucomm.parallel.graphs.sums import GradientSums
+from gpucomm.parallel.gradient_sums import GradientSums
 
 _State = tuple[int, int, bool]
 
@@ -25,7 +24,7 @@ class Accumulation:
     def __init__(self, devices: list[torch.device]) -> None:
         self.is_open = True
         # For calls that replay graphs: the mirrors that are up to date, and the gradients so far.
-        self.filled: set[Mirror] = set()
+        self.filled: set[object] = set()
         self.sums: dict[tuple[int, ...], GradientSums] = {}
         self._devices = devices
         self._residents: dict[int, _Resident] = {}

@@ -14,7 +14,7 @@ from gpucomm.parallel import containers, losses
 from gpucomm.parallel.accumulation import Accumulation
 from gpucomm.parallel.execution import run_replicas
 from gpucomm.parallel.graphs.cache import Call, GraphCache
-from gpucomm.parallel.inputs import Arguments, Division, Keywords, move_whole, rows_in
+from gpucomm.parallel.inputs import Arguments, Division, Keywords, move_whole
 from gpucomm.parallel.markers import without_markers
 from gpucomm.parallel.outputs import gather_outputs
 from gpucomm.parallel.recomputation import RandomStates
@@ -98,14 +98,7 @@ class DataParallel(nn.DataParallel[M]):
         def step(module: nn.Module, keywords: dict[str, Any]) -> Any:
             return self._call(module, inputs, kwargs | keywords)
 
-        return losses.loss_of(
-            step,
-            self.module,
-            criterion,
-            target,
-            self.dim,
-            rows_in((inputs, kwargs, target), self.dim),
-        )
+        return losses.loss_of(step, self.module, criterion, target, self.dim, (inputs, kwargs))
 
     @contextlib.contextmanager
     def accumulate(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpucomm.parallel import known_losses
+from gpucomm.parallel.inputs import rows_in
 from gpucomm.parallel.markers import Split
 
 # Keywords that no module takes.
@@ -21,7 +22,7 @@ def loss_of(
     criterion: Callable[..., Any],
     target: Any,
     dim: int,
-    rows: int | None,
+    arguments: Any,
 ) -> Tensor:
     """`step(module, keywords)` runs a module on the replicas, and joins its outputs."""
     if not callable(criterion) or isinstance(criterion, type):
@@ -31,6 +32,7 @@ def loss_of(
         )
     known = known_losses.recognise(criterion)
     if known is None:
+        rows = rows_in((arguments, target), dim)
         counter = None if rows is None else Split(torch.empty(rows, 0, device="cpu"), 0)
         parts = step(_WithCriterion(module, criterion, dim), {"target": target, _ROWS: counter})
     else:

@@ -179,15 +179,16 @@ class Pack : public Node {
   const at::Device root_;
 };
 
-}  // namespace
-
+// Shares memory and the version counter, as `detach` does, and may take a history of its own.
 at::Tensor twin_of(const at::Tensor& tensor) {
   const auto* impl = tensor.unsafeGetTensorImpl();
   return at::Tensor(impl->shallow_copy_and_detach(impl->version_counter(),
                                                   /*allow_tensor_metadata_change=*/true));
 }
 
-void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensors> copies) {
+}  // namespace
+
+void route_gradients(Bucket planned, at::TensorList sources, std::vector<Tensors>& copies) {
   const auto bucket = std::make_shared<const Bucket>(std::move(planned));
   const size_t first = bucket->slots[0].index;
   const auto root = sources[first].device();
@@ -202,7 +203,7 @@ void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensor
   for (const auto& slot : bucket->slots) {
     direct.emplace_back(deliver, deliver->add_input_metadata(sources[slot.index]));
   }
-  for (const auto& rank : copies) {
+  for (auto& rank : copies) {
     const auto device = rank[first].device();
     edge_list edges;
     {
@@ -213,7 +214,11 @@ void route_gradients(Bucket planned, at::TensorList sources, at::ArrayRef<Tensor
     edges.insert(edges.end(), direct.begin(), direct.end());
     const auto pack = make_node<Pack>(bucket, root, std::move(edges));
     for (const auto& slot : bucket->slots) {
-      attach(rank[slot.index], pack);
+      auto& copy = rank[slot.index];
+      if (copy.is_same(sources[slot.index])) {
+        copy = twin_of(copy);
+      }
+      attach(copy, pack);
     }
   }
 }

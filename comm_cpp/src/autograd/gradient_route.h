@@ -10,10 +10,8 @@
 
 namespace gpucomm::autograd {
 
-// Shares memory and the version counter, as `detach` does, and may take a history of its own.
-at::Tensor twin_of(const at::Tensor& tensor);
-
 // Gives `copies[rank][slot.index]` a history that leads to `sources[slot.index]`, for each slot.
-void route_gradients(Bucket bucket, at::TensorList sources, at::ArrayRef<Tensors> copies);
+// A copy that is the source itself is first replaced by another tensor over the same memory.
+void route_gradients(Bucket bucket, at::TensorList sources, std::vector<Tensors>& copies);
 
 }  // namespace gpucomm::autograd

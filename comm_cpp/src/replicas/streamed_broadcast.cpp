@@ -1,6 +1,5 @@
 #include "streamed_broadcast.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -22,7 +21,7 @@ std::vector<Tensors> allocate(const std::vector<Bucket>& buckets, Devices device
   for (const auto& bucket : buckets) {
     auto& own = buffers.emplace_back();
     for (const auto device : devices.slice(1)) {
-      own.push_back(at::empty({bucket.numel}, at::TensorOptions(device).dtype(bucket.dtype)));
+      own.push_back(bucket.empty(device));
     }
   }
   return buffers;
@@ -117,9 +116,6 @@ StreamedBroadcast broadcast_streamed(at::TensorList tensors, Devices devices, in
   }
   for (auto& bucket : buckets) {
     if (bucket.requires_grad && !c10::InferenceMode::is_enabled()) {
-      for (const auto& slot : bucket.slots) {
-        result.copies[0][slot.index] = autograd::twin_of(tensors[slot.index]);
-      }
       autograd::route_gradients(std::move(bucket), tensors, result.copies);
     }
   }

@@ -20,9 +20,10 @@ constexpr size_t kFewGpus = 4;
 
 thread_local bool passing_device_set = false;
 
-bool is_capturing_on(Devices gpus) {
-  return std::ranges::any_of(gpus,
-                             [](at::Device gpu) { return is_capturing(current_stream(gpu)); });
+bool is_capturing_on(Devices devices) {
+  return std::ranges::any_of(devices, [](at::Device device) {
+    return device.is_cuda() && is_capturing(current_stream(device));
+  });
 }
 
 // Why a call on several GPUs should not use NCCL even if that works, or null if it should.
@@ -83,6 +84,10 @@ bool PassingDeviceSet::is_active() { return passing_device_set; }
 
 Route choose_route(Pattern pattern, Devices ranks, at::Device root, size_t bytes) {
   if (root.is_cpu() || std::ranges::any_of(ranks, &at::Device::is_cpu)) {
+    // A replay would use CPU memory that the call is done with on return.
+    TORCH_CHECK(!is_capturing_on(root) && !is_capturing_on(ranks),
+                "gpucomm: a call between the CPU and a GPU cannot be captured in a CUDA graph. "
+                "Make it before or after the capture");
     return {host_transport(), "the CPU takes part"};
   }
   const bool root_is_rank = std::ranges::find(ranks, root) != ranks.end();

@@ -8,16 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gpucomm import _C
+from gpucomm.parallel.gradient_sums import Gradients
 from gpucomm.parallel.graphs.capture import Studio
 from gpucomm.parallel.graphs.trees import OutputTree, Tree
-
-
-class Gradients(NamedTuple):
-    """What a backward graph leaves in its memory. The next replay overwrites it."""
-
-    flats: list[Tensor | None]  # one for each bucket of parameters
-    used: frozenset[int]  # the parameters that have a gradient
-    of_inputs: list[Tensor | None]
 
 
 class _Backward(NamedTuple):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from gpucomm import _C
 from gpucomm.parallel.accumulation import Accumulation
+from gpucomm.parallel.gradient_sums import GradientSums
 from gpucomm.parallel.graphs.capture import Studio, UncapturableError
 from gpucomm.parallel.graphs.mirror import Mirror
 from gpucomm.parallel.graphs.rank import RankGraphs, call, copies_of
-from gpucomm.parallel.graphs.sums import GradientSums
 from gpucomm.parallel.graphs.trees import Tree
 from gpucomm.parallel.graphs.warm_up import check_layers, warm_up
 from gpucomm.parallel.replicas import Replicas, spare_hooks_missing_gradients

@@ -38,6 +38,7 @@ struct FieldValue {
 };
 
 constexpr unsigned kLinkStateField = 165;
+constexpr unsigned kLinkAsleep = 2;
 constexpr int kSwitch = -1;
 constexpr int kDown = -2;
 
@@ -219,7 +220,8 @@ Result nvmlDeviceGetFieldValues(const Gpu* gpu, int count, FieldValue* fields) {
     unsigned is_active = 1;  // what a caller that ignores the field's own result would read
     const bool is_known = node->is_hopper && field->field == kLinkStateField;
     field->result = is_known ? link_state(gpu, field->scope, &is_active) : kNotSupported;
-    field->value = is_active;
+    // Every other link is idle, and so asleep.
+    field->value = is_active && field->scope % 2 == 1 ? kLinkAsleep : is_active;
   }
   return kSuccess;
 }

@@ -1,11 +1,19 @@
 """Adding up the gradients that backward graphs leave behind."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gpucomm import _C
-from gpucomm.parallel.graphs.rank import Gradients
+
+
+class Gradients(NamedTuple):
+    """What a backward graph leaves in its memory. The next replay overwrites it."""
+
+    flats: list[Tensor | None]  # one for each bucket of parameters
+    used: frozenset[int]  # the parameters that have a gradient
+    of_inputs: list[Tensor | None]
 
 
 class GradientSums:
