@@ -39,8 +39,10 @@ inline py::dict attributes_of(py::handle object) {
   return owned(PyObject_GenericGetDict(object.ptr(), nullptr));
 }
 
+// In Python 3.13, lookups do not see a dictionary that `PyObject_GenericSetDict` has set.
 inline void set_attributes(py::handle object, py::handle dict) {
-  if (PyObject_GenericSetDict(object.ptr(), dict.ptr(), nullptr) != 0) {
+  static PyObject* const name = PyUnicode_InternFromString("__dict__");
+  if (PyObject_GenericSetAttr(object.ptr(), name, dict.ptr()) != 0) {
     throw py::error_already_set();
   }
 }
