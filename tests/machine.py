@@ -30,6 +30,11 @@ def on_gpus(count):
     return pytest.mark.gpu(count)
 
 
+with_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch cannot make TorchScript modules"
+)
+
+
 def run_python(program, **environment):
     """Run a program in a fresh process on the same devices, and return what it printed."""
     prelude = "import cudasim\n" if IS_SIMULATED else ""

@@ -110,9 +110,10 @@ void all_to_all_single_(at::TensorList tensors, at::TensorList out,
                         at::OptionalSymIntArrayRef split_sizes) {
   const Check check("all_to_all_single");
   check.pieces(tensors, 0);
-  const auto given =
-      split_sizes ? at::OptionalIntArrayRef(C10_AS_INTARRAYREF_SLOW(*split_sizes)) : std::nullopt;
-  auto splits = checked_splits(check, tensors, unflattened(given, tensors.size()));
+  auto splits = checked_splits(
+      check, tensors,
+      split_sizes ? unflattened(C10_AS_INTARRAYREF_SLOW(*split_sizes), tensors.size())
+                  : std::nullopt);
   check.one_for_each_rank(out, tensors);
   check.all_alike(out, {"out"}, tensors[0], {"tensors", 0}, 0);
   for (size_t rank = 0; rank < out.size(); ++rank) {

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import WIDTH, Calls, Twins, batch, mlp, warmed
 
 import gpucomm
+from machine import with_torchscript
 
 pytestmark = pytest.mark.filterwarnings("error:gpucomm.DataParallel runs without graphs")
 
@@ -64,13 +65,16 @@ def test_sync_batch_norm_is_captured_only_in_evaluation(gpu_ranks, replays):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_and_backward_hooks_run_eagerly(gpu_ranks):
+@pytest.mark.parametrize(
+    "cause", [pytest.param("TorchScript", marks=with_torchscript), "a gradient"]
+)
+def test_torchscript_and_backward_hooks_run_eagerly(gpu_ranks, cause):
     hooked, seen = mlp(), []
     hooked[2].register_full_backward_hook(lambda *_: seen.append(1))
-    for cause, model in (("TorchScript", torch.jit.script(mlp())), ("a gradient", hooked)):
-        wrapper = gpucomm.DataParallel(model.to(gpu_ranks[0]), gpu_ranks, graphs=True)
-        with pytest.warns(UserWarning, match=cause):  # noqa: PT031
-            for _ in range(3):
-                seen.clear()
-                wrapper(batch(8, gpu_ranks[0])).sum().backward()
-        assert len(seen) == (4 if model is hooked else 0)
+    model = torch.jit.script(mlp()) if cause == "TorchScript" else hooked
+    wrapper = gpucomm.DataParallel(model.to(gpu_ranks[0]), gpu_ranks, graphs=True)
+    with pytest.warns(UserWarning, match=cause):  # noqa: PT031
+        for _ in range(3):
+            seen.clear()
+            wrapper(batch(8, gpu_ranks[0])).sum().backward()
+    assert len(seen) == (4 if model is hooked else 0)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from twins import WIDTH, Calls, Twins, batch, loss_of, mlp, wrap
 
 import gpucomm
-from machine import CPU
+from machine import CPU, with_torchscript
 
 
 def test_a_replica_lists_its_own_parameters(four_ranks):
@@ -158,9 +158,9 @@ def test_compiling_the_wrapper(four_ranks):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.jit.script(mlp()),
-        lambda: torch.jit.trace(mlp(), batch(2)),
-        lambda: nn.Sequential(torch.jit.script(mlp()), mlp()),
+        pytest.param(lambda: torch.jit.script(mlp()), marks=with_torchscript),
+        pytest.param(lambda: torch.jit.trace(mlp(), batch(2)), marks=with_torchscript),
+        pytest.param(lambda: nn.Sequential(torch.jit.script(mlp()), mlp()), marks=with_torchscript),
         lambda: torch.fx.symbolic_trace(mlp()),
         lambda: nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH)),
         lambda: nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)),

@@ -39,9 +39,9 @@ T* at_byte(Void* start, size_t offset) {
 template <Reduction kOp, typename V>
 void combine(V& result, const V& next) {
   if constexpr (kOp == Reduction::kMin) {
-    result = (next < result) | (next != next) ? next : result;
+    result = ((next < result) | (next != next)) ? next : result;
   } else if constexpr (kOp == Reduction::kMax) {
-    result = (next > result) | (next != next) ? next : result;
+    result = ((next > result) | (next != next)) ? next : result;
   } else if constexpr (kOp == Reduction::kProd) {
     result *= next;
   } else {
