@@ -57,7 +57,8 @@ def as_stream(value: Any, name: str) -> torch.Stream | None:
 
 def as_device(value: Any, name: str) -> torch.device:
     """The core checks that the device exists, and resolves a bare "cuda"."""
-    if not isinstance(value, _NAMES) and hasattr(value, "__index__"):
+    # torch 2.11 cannot trace hasattr on an integer.
+    if isinstance(value, int) or (not isinstance(value, _NAMES) and hasattr(value, "__index__")):
         value = as_int(value, name)
     parse = _parse_device if is_dynamo_compiling() else _known_device
     device = parse(value) if isinstance(value, (int, *_NAMES)) else None

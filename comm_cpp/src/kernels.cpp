@@ -67,7 +67,11 @@ bool begin(const Check& check, at::TensorList inputs, at::TensorList out) {
     return false;
   }
   hold(inputs);
-  hold(out);
+  for (size_t i = 0; i < out.size(); ++i) {
+    if (i >= inputs.size() || !out[i].is_same(inputs[i])) {
+      hold_for_current_stream(out[i]);
+    }
+  }
   return true;
 }
 

@@ -123,8 +123,11 @@ Verdict probe_copies(at::Device source, at::Device target) {
     // Dense data goes by a copy engine, and strided data by a kernel's own stores.
     constexpr int64_t kHalf = kProbeElements / 2;
     received.slice(0, 0, kHalf).copy_(sent.slice(0, 0, kHalf));
-    for (const int64_t start : {kHalf, kHalf + 1}) {
-      received.slice(0, start, std::nullopt, 2).copy_(sent.slice(0, start, std::nullopt, 2));
+    for (const int64_t side : {0, 1}) {
+      const auto alternate_blocks = [&](const at::Tensor& whole) {
+        return whole.slice(0, kHalf).view({8, 2, -1}).select(1, side);
+      };
+      alternate_blocks(received).copy_(alternate_blocks(sent));
     }
   });
   const auto copy = c10::str("a test copy from GPU ", +source.index(), " to GPU ", +target.index());
