@@ -11,15 +11,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
+# Made once, since every item of every step is tested. A dict is quicker to tell than a Mapping.
+_SEQUENCES = (list, tuple)
+_MAPPINGS = (dict, Mapping)
+_INDEXED = _SEQUENCES + _MAPPINGS
 
 
 def items_of(value: Any) -> dict[Any, Any] | None:
     """A container's items by index, key or field name. None for anything else."""
     if type(value) in _SCALARS:
         return None
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return dict(enumerate(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         return dict(value.items())
     if isinstance(value, SimpleNamespace):
         return dict(vars(value))
@@ -30,8 +34,10 @@ def items_of(value: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(model: Any, items: dict[Any, Any]) -> Any:
-    """A container like `model` that holds `items`."""
-    if isinstance(model, list | tuple):
+    """A container like `model` that holds `items`. It may be `items` itself."""
+    if type(model) is dict:
+        return items
+    if isinstance(model, _SEQUENCES):
         return like_sequence(model, list(items.values()))
     if isinstance(model, UserDict | defaultdict):
         result = copy.copy(model)  # keeps what the constructor was given beside the items
@@ -52,7 +58,7 @@ def like_sequence(model: Any, items: list[Any]) -> Any:
 
 def path_to(path: str, container: Any, key: Any) -> str:
     """How Python would spell an item, for error messages."""
-    return f"{path}[{key!r}]" if isinstance(container, list | tuple | Mapping) else f"{path}.{key}"
+    return f"{path}[{key!r}]" if isinstance(container, _INDEXED) else f"{path}.{key}"
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
