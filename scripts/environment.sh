@@ -9,3 +9,13 @@ install_into() {
   echo "Installing $* into $folder (PyTorch may take a few minutes)"
   "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
+
+# Changes to a temporary folder that has the last commit in source/, and no compiled core.
+enter_fresh_clone() {
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  git clone --quiet . "$scratch/source"
+  cd "$scratch"
+  unset PYTHONPATH
+  export XDG_CACHE_HOME=$scratch/cache
+}
