@@ -54,6 +54,17 @@ py::object copy_of_table(py::handle table) {
   return table.attr("copy")();
 }
 
+// A replica's `__del__` would release what it shares with the model, such as a hook or a file.
+// Python finalises an object only once, so this has it done now, by a function that does nothing.
+void forgo_finalizer(py::handle shell) {
+  auto& finalizer = Py_TYPE(shell.ptr())->tp_finalize;
+  if (finalizer) {
+    const auto own = std::exchange(finalizer, [](PyObject*) {});
+    PyObject_CallFinalizer(shell.ptr());
+    finalizer = own;
+  }
+}
+
 }  // namespace
 
 Blueprint::Blueprint(py::handle root, py::function kind_of_class)
@@ -203,6 +214,7 @@ py::list Blueprint::build(const py::list& copies, const py::function& make_shell
     } else {
       shell = make_shell(module);
     }
+    forgo_finalizer(shell);
     shells.append(shell);
     if (record.kind == Kind::kOpaque) {
       continue;

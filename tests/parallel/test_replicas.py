@@ -1,6 +1,7 @@
 """A replica behaves as the model does, and leaves the model intact."""
 
 import functools
+import gc
 import types
 
 import pytest
@@ -172,6 +173,28 @@ def test_special_modules(four_ranks, make):
     twins = Twins(make, four_ranks)
     twins.check_step()
     twins.check_step()
+
+
+def test_only_the_model_itself_is_finalised(four_ranks):
+    """A replica's `__del__` would remove the model's hook, and later steps would run without it."""
+    finalised = []
+
+    class Doubling(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(WIDTH, WIDTH))
+            self.handle = self[0].register_forward_hook(lambda module, args, output: 2 * output)
+
+        def __del__(self):
+            finalised.append(id(self))
+            self.handle.remove()
+
+    twins = Twins(Doubling, four_ranks)
+    twins.check_step()
+    twins.check_step()
+    models = {id(twins.plain), id(twins.inner)}
+    del twins
+    gc.collect()
+    assert sorted(finalised) == sorted(models)
 
 
 def test_cached_parametrizations_are_each_replicas_own(four_ranks):

@@ -24,6 +24,7 @@ _NOT_THE_MODEL = (
     f"{Path(torch.__file__).parent}/",
     f"{Path(__file__).parents[2]}/",
     Future.result.__code__.co_filename,
+    contextlib.__file__,
 )
 
 
