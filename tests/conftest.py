@@ -39,7 +39,8 @@ def pytest_runtest_setup(item):
 def race_check(request):
     torch.manual_seed(0)
     if request.node.get_closest_marker("simulator"):
-        gpucomm.explain_route(gpus(4))  # so that no count includes the check of a first call
+        # So that no count includes the check of a first call.
+        gpucomm.explain_route(gpus(torch.cuda.device_count())[:4])
     yield
     if IS_SIMULATED:
         assert cudasim.take_report().races == []

@@ -7,6 +7,7 @@
 #include <bit>
 #include <map>
 
+#include "below_autograd.h"
 #include "layout.h"
 
 namespace gpucomm {

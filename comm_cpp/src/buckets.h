@@ -42,10 +42,4 @@ std::vector<Bucket> plan_tight_buckets(at::TensorList tensors, int64_t limit);
 // Whether a tensor is plain dense memory, as opposed to sparse or a subclass with its own kernels.
 bool fits_in_bucket(const at::Tensor& tensor);
 
-// The autocast and autograd layers have no business with a buffer's plumbing.
-class BelowAutograd {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                            c10::autocast_dispatch_keyset};
-};
-
 }  // namespace gpucomm

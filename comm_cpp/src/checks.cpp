@@ -280,13 +280,4 @@ void Check::buffer_size(int64_t bytes) const {
   that(bytes >= 0, "buffer_size is ", bytes, ", but must be a number of bytes, 0 or more");
 }
 
-std::vector<at::Device> devices_of(at::TensorList tensors) {
-  std::vector<at::Device> devices;
-  devices.reserve(tensors.size());
-  for (const auto& tensor : tensors) {
-    devices.push_back(tensor.device());
-  }
-  return devices;
-}
-
 }  // namespace gpucomm

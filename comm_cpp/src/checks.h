@@ -86,6 +86,4 @@ class Check {
   const char* call_;
 };
 
-std::vector<at::Device> devices_of(at::TensorList tensors);
-
 }  // namespace gpucomm

@@ -7,6 +7,7 @@
 
 #include "autograd/gradient_route.h"
 #include "autograd/linear.h"
+#include "below_autograd.h"
 #include "buckets.h"
 #include "checks.h"
 #include "ops.h"

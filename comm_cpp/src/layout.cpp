@@ -93,6 +93,15 @@ std::vector<int64_t> sizes_along(at::TensorList tensors, int64_t dim) {
   return sizes;
 }
 
+std::vector<at::Device> devices_of(at::TensorList tensors) {
+  std::vector<at::Device> devices;
+  devices.reserve(tensors.size());
+  for (const auto& tensor : tensors) {
+    devices.push_back(tensor.device());
+  }
+  return devices;
+}
+
 bool is_stored_as(const at::Tensor& tensor, at::IntArrayRef strides) {
   return !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
          has_strides(tensor, strides);

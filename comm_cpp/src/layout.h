@@ -15,6 +15,7 @@ at::DimVector strides_by_rows(const at::Tensor& tensor);
 at::MemoryFormat common_format(at::TensorList tensors);
 
 std::vector<int64_t> sizes_along(at::TensorList tensors, int64_t dim);
+std::vector<at::Device> devices_of(at::TensorList tensors);
 
 // Whether the tensor's bytes are exactly its values, laid out with these dense strides.
 bool is_stored_as(const at::Tensor& tensor, at::IntArrayRef strides);

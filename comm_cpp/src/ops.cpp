@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "buckets.h"
+#include "below_autograd.h"
 #include "kernels.h"
 
 namespace gpucomm::ops {

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "autograd/linear.h"
-#include "buckets.h"
+#include "below_autograd.h"
 #include "checks.h"
 #include "layout.h"
 #include "ops.h"

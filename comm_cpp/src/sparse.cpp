@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "checks.h"
+#include "layout.h"
 #include "streams.h"
 
 namespace gpucomm::sparse {

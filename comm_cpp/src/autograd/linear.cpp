@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "../checks.h"
+#include "../layout.h"
 #include "../transports/transport.h"
 #include "node.h"
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "../autograd/gradient_route.h"
+#include "../below_autograd.h"
 #include "../buckets.h"
 #include "../ops.h"
 

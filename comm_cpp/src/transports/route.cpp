@@ -2,7 +2,7 @@
 #include <atomic>
 #include <span>
 
-#include "../checks.h"
+#include "../layout.h"
 #include "../streams.h"
 #include "health/health.h"
 #include "nccl/clique.h"

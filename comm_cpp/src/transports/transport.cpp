@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "../checks.h"
 #include "../layout.h"
 
 namespace gpucomm::transports {

@@ -1,7 +1,6 @@
 // The transport between distinct GPUs: one launch serves all ranks, with no events.
 #include <algorithm>
 
-#include "../../checks.h"
 #include "../../layout.h"
 #include "../copy.h"
 #include "clique.h"
