@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import cudasim
 import pytest
@@ -89,3 +90,14 @@ def test_a_new_communicator_names_its_ranks_devices():
     with cudasim.watch() as report:
         assert native.ncclCommInitAll((ctypes.c_void_p * 2)(), 2, (ctypes.c_int * 2)(3, 1)) == 0
     assert report.devices == {1, 3}
+
+
+def test_each_thread_keeps_its_own_report():
+    take = native.cudasim_take_report
+    take.restype = ctypes.c_void_p
+    torch.ones(4, device=0)
+    own = take()
+    text = ctypes.string_at(own)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cudasim.take_report).result()
+    assert ctypes.string_at(own) == text

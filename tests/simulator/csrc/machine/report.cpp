@@ -46,9 +46,9 @@ void write_activity(std::ostream& text, const Activity& activity) {
 
 }  // namespace
 
-// Returns lines of "name<tab>value", which stay valid until the next call.
+// Returns lines of "name<tab>value", which stay valid until the same thread calls again.
 extern "C" const char* cudasim_take_report() {
-  static std::string report;
+  thread_local std::string report;
   LockedMachine machine;
   machine->loans.end_changed();
 
