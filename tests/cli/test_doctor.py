@@ -77,7 +77,7 @@ class TestWithoutGpus:
 def test_a_core_that_does_not_compile(tmp_path):
     program = (
         "import sys; from gpucomm import _build; from gpucomm.cli.main import main;"
-        "_build.library_name = lambda: 'unbuilt.so'; sys.exit(main(['doctor']))"
+        "_build.build_name = lambda: 'unbuilt'; sys.exit(main(['doctor']))"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "CXX": "no-such-compiler"}
     result = subprocess.run(

@@ -21,7 +21,7 @@ def counting(self, x):
 
 
 UNCAPTURABLE = {
-    r"test_graphs.py.*item\(\)": lambda self, x: self.a(x) * (x.sum().item() < 1e9),
+    r"test_graph_fallbacks\.py:\d+ .*item\(\)": lambda self, x: self.a(x) * (x.sum().item() < 1e9),
     "random numbers on the CPU": lambda self, x: self.a(x) * random.random() ** 0,
     "recomputes": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
     "holds a set": lambda self, x: (self.a(x), {1}),
