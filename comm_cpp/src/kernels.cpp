@@ -67,11 +67,7 @@ bool begin(const Check& check, at::TensorList inputs, at::TensorList out) {
     return false;
   }
   hold(inputs);
-  for (size_t i = 0; i < out.size(); ++i) {
-    if (i >= inputs.size() || !out[i].is_same(inputs[i])) {
-      hold_for_current_stream(out[i]);
-    }
-  }
+  hold(out);
   return true;
 }
 

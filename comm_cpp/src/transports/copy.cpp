@@ -3,7 +3,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <dlfcn.h>
 
-#include "../layout.h"
 #include "../streams.h"
 #include "host/reduce.h"
 
@@ -32,6 +31,12 @@ void copy_on_one_stream(const Transfer& transfer) {
                    kInferDirection, current_stream(gpu).native_handle());
   TORCH_CHECK(error == 0, "gpucomm: a copy from ", source.device(), " to ", target.device(),
               " failed with CUDA error ", error);
+}
+
+Transfer made_dense(const Transfer& transfer, Landings& landings) {
+  const auto& [source, target] = transfer;
+  const auto strides = dense_strides(target.is_non_overlapping_and_dense() ? target : source);
+  return {stored_as(source, strides), landings.add(target, strides)};
 }
 
 }  // namespace gpucomm::transports

@@ -82,13 +82,12 @@ class NcclTransport final : public Transport {
     std::vector<Transfer> dense;
     dense.reserve(transfers.size());
     Landings landings;
-    for (const auto& [source, target] : transfers) {
-      if (source.device() == target.device()) {
-        copy_on_one_stream({source, target});
-        continue;
+    for (const auto& transfer : transfers) {
+      if (transfer.source.device() == transfer.target.device()) {
+        copy_on_one_stream(transfer);
+      } else {
+        dense.push_back(made_dense(transfer, landings));
       }
-      const auto strides = dense_strides(target.is_non_overlapping_and_dense() ? target : source);
-      dense.push_back({stored_as(source, strides), landings.add(target, strides)});
     }
     const GpuSet gpus(ranks);
     nccl::launch(gpus, [&](Group& group) {

@@ -85,9 +85,9 @@ class RelayTransport final : public Transport {
         target.copy_(source);
         continue;
       }
-      const auto strides = dense_strides(target.is_non_overlapping_and_dense() ? target : source);
       Landings landings;
-      relay(stored_as(source, strides), landings.add(target, strides));
+      const auto dense = made_dense({source, target}, landings);
+      relay(dense.source, dense.target);
       landings.finish();
     }
   }
