@@ -17,6 +17,7 @@ PARTS = {
     "start": programs.start_up,
     "cli": programs.command_line,
     "cpp": programs.libtorch,
+    "distributed": programs.processes,
 }
 
 

@@ -1,4 +1,4 @@
-"""What needs a process of its own: starting up, the command line, and C++."""
+"""What needs a process of its own: starting up, the command line, C++ and `distributed`."""
 
 import json
 import statistics
@@ -26,6 +26,21 @@ ready = time.perf_counter()
 torch.cuda.synchronize()
 print(imported - started, time.perf_counter() - ready)
 time.sleep(0.1)  # PyTorch aborts if its backward threads are still tidying up at exit
+"""
+
+
+_GATHER = """
+import statistics, timeit
+import torch, torch.distributed as dist, gpucomm
+dist.init_process_group("gloo")
+for rows in (17, 60_001):
+    x, is_first = torch.ones(rows, 77), dist.get_rank() == 0
+    room = lambda: [torch.empty_like(x) for _ in range(dist.get_world_size())] if is_first else None
+    rivals = lambda: dist.gather(x, room()), lambda: gpucomm.distributed.gather(x)
+    times = [[timeit.timeit(rival, dist.barrier, number=1) for rival in rivals] for _ in range(21)]
+    if is_first:
+        print(x.nbytes >> 10, *(1e3 * statistics.median(own) for own in zip(*times)))
+dist.destroy_process_group()
 """
 
 
@@ -59,6 +74,16 @@ def command_line(ranks: list[int]) -> Iterator[Row]:
         peer, case = result["torch"], f"gpucomm bench {result['collective']}, 7 KiB of half"
         own_ms = peer["time"] / peer["ratio"] / 1e3
         yield Row(f"{case}, {len(ranks)} ranks", peer["time"] / 1e3, own_ms, HOST_TIME)
+
+
+def processes(ranks: list[int]) -> Iterator[Row]:
+    """CPU tensors over gloo, with one process for each rank."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launch += ["--nproc-per-node", str(len(ranks)), "--no-python"]
+    printed = _output_of(sys.executable, *launch, sys.executable, "-c", _GATHER)
+    for size, peer, own in map(str.split, printed.splitlines()):
+        case = f"distributed.gather, {int(size):,} KiB, {len(ranks)} processes"
+        yield Row(case, float(peer), float(own), "measured")
 
 
 def libtorch(ranks: list[int]) -> Iterator[Row]:

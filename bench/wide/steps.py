@@ -98,6 +98,12 @@ def rows(ranks: list[int]) -> Iterator[Row]:
             yield timed(f"{name}, graphs", action, build(), graphs=True)
     for variant in (train_with_loss, train_in_four_parts):
         yield timed("11 layers", variant, (stack(11), nested(0), 0))
+    # Within one process PyTorch can only normalise each replica's rows alone, which is less work.
+    model, batch = convolutions()
+    apart, _ = _rivals(train, (model, batch, 0), ranks)
+    _, together = _rivals(train, (gpucomm.SyncBatchNorm.convert(model), batch, 0), ranks)
+    peer, own = median_ms([apart, together], 30, wait=True)
+    yield Row(f"SyncBatchNorm beside BatchNorm, {len(ranks)} ranks", peer, own, HOST_TIME)
     huge = nn.Linear(5003, 5003, bias=False), torch.randn(ROWS, 5003, device=0), 0
     peer, own = transfer_ms(_rivals(train, huge, ranks))
     label = "modelled" if IS_SIMULATED else "measured"
